@@ -1,0 +1,41 @@
+"""A task in the form that prompts and graders read, whatever file it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# `function` and `stdio` are code. `text` gets no instruction added to its question.
+Kind = Literal["math", "function", "stdio", "text"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeTests:
+    """Exactly one of `asserts`, `check` and `inputs` is filled."""
+
+    asserts: list[str] = field(default_factory=list)
+    # Source that defines `check(candidate)`, and the name of the function to give it.
+    check: str = ""
+    entry_point: str = ""
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    # Given code that the program may continue or rely on: HumanEval's imports, helpers and signature.
+    starter: str = ""
+    # Runs after the program and before the tests.
+    setup: str = ""
+    # Seconds for one test, where the dataset states a limit.
+    time_limit: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    id: str | int
+    kind: Kind
+    # Chat turns with `role` and `content`. A plain question is one user turn.
+    messages: list[dict[str, str]]
+    # Starts the assistant's turn, and is graded as the start of the completion.
+    prefix: str = ""
+    answer: str | None = None
+    tests: CodeTests | None = None
+    # A completion that would be graded correct, for supervised training.
+    solution: str | None = None
+    # The source row's own columns, for the user's reward function.
+    row: dict[str, Any] = field(default_factory=dict)

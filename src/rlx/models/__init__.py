@@ -1,0 +1,1 @@
+"""Model families, checkpoints, tokenizers and prompts."""

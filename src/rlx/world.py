@@ -1,0 +1,68 @@
+"""The ranks that work on a stage together."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A rank may wait as long as the slowest shard takes. Dead ranks are the supervisor's to notice.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    """A lone process by default, which needs no torch.
+
+    These collectives run on gloo even beside GPUs, because a long wait in NCCL times out.
+    """
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    control: Any = None
+
+    @classmethod
+    def join(cls) -> "World":
+        """Meet the other ranks that RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT describe."""
+        size = int(os.environ.get("WORLD_SIZE", "1"))
+        if size == 1:
+            return cls()
+        import torch
+        import torch.distributed as dist
+
+        local_rank = int(os.environ["LOCAL_RANK"])
+        if torch.cuda.is_available():
+            # Where Slurm binds GPUs to tasks, each rank sees only its own.
+            torch.cuda.set_device(local_rank % torch.cuda.device_count())
+        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        return cls(dist.get_rank(), size, local_rank, dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        return items[self.rank :: self.size]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order, on every rank."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """The leader's `value`."""
+        return self.gather(value)[0]
+
+    def any(self, flag: bool) -> bool:
+        return any(self.gather(flag))
+
+    def barrier(self) -> None:
+        self.gather(None)
