@@ -1,0 +1,124 @@
+"""Settings of a model, and the architectures that rlx runs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rlx.errors import RlxError, require, require_choice
+
+Family = Literal["autoregressive", "block_diffusion"]
+
+DTYPES = ("auto", "float32", "bfloat16")
+PROMPT_FORMATS = ("chat_template", "chatml", "raw")
+QUESTION = "{question}"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    family: Family
+    # The model_type of the stock transformers model that has the same tensors.
+    backbone: str
+    # What config.json lists under `architectures`.
+    class_name: str
+
+
+ARCHITECTURES = {
+    "sdar": Architecture("block_diffusion", "qwen3", "SDARForCausalLM"),
+    "llama": Architecture("autoregressive", "llama", "LlamaForCausalLM"),
+    "qwen2": Architecture("autoregressive", "qwen2", "Qwen2ForCausalLM"),
+    "qwen3": Architecture("autoregressive", "qwen3", "Qwen3ForCausalLM"),
+}
+
+
+def family_of(model_type: str) -> Family:
+    if model_type not in ARCHITECTURES:
+        raise RlxError(
+            f"Models of type {model_type!r} are not supported. Use one of: {', '.join(ARCHITECTURES)}."
+        )
+    return ARCHITECTURES[model_type].family
+
+
+@dataclass(kw_only=True)
+class TinyConfig:
+    """Sizes of generated weights."""
+
+    hidden_size: int = 32
+    layers: int = 2
+    mlp_size: int = 64
+    heads: int = 2
+    # Key and value heads, each shared by heads / kv_heads query heads.
+    kv_heads: int = 1
+
+    def check(self, key: str) -> None:
+        for name, value in vars(self).items():
+            require(value >= 1, f"{key}.{name}", value, "at least 1")
+        require(self.heads % self.kv_heads == 0, f"{key}.kv_heads", self.kv_heads, "a divisor of heads")
+        # Rotary embeddings turn a head's dimensions in pairs.
+        even = self.hidden_size % (2 * self.heads) == 0
+        require(even, f"{key}.hidden_size", self.hidden_size, f"a multiple of 2 x heads ({2 * self.heads})")
+
+
+@dataclass(kw_only=True)
+class Instructions:
+    """What the last user turn becomes, for each kind of task. Only `{question}` is replaced."""
+
+    math: str = "{question}\nWork through it step by step, then give the final answer in \\boxed{}."
+    function: str = "{question}\nWrite the solution in Python, inside one ```python code block."
+    stdio: str = (
+        "{question}\nWrite a Python program that reads with input() and answers with print(), "
+        "inside one ```python code block."
+    )
+    text: str = "{question}"
+
+    def check(self, key: str) -> None:
+        for kind, template in vars(self).items():
+            require(QUESTION in template, f"{key}.{kind}", template, f"a text that contains {QUESTION}")
+
+
+@dataclass(kw_only=True)
+class PromptConfig:
+    # chat_template: the tokenizer's own. chatml: built by rlx. raw: the turns' text and nothing else.
+    format: str = "chat_template"
+    # Opens every conversation that has no system turn of its own.
+    system: str | None = None
+    instructions: Instructions = field(default_factory=Instructions)
+    # Passed to the chat template.
+    enable_thinking: bool = False
+    # Opens the assistant's turn with <think>, in the chatml format.
+    start_with_think: bool = False
+
+    def check(self, key: str) -> None:
+        require_choice(f"{key}.format", self.format, PROMPT_FORMATS)
+        for name, needs in (("enable_thinking", "chat_template"), ("start_with_think", "chatml")):
+            fits = self.format == needs or not getattr(self, name)
+            require(fits, f"{key}.{name}", True, f"false unless {key}.format is {needs}")
+        self.instructions.check(f"{key}.instructions")
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    # A label for run names and reports.
+    name: str = "model"
+    # A hub id or a folder. None generates tiny random weights.
+    path: str | None = None
+    # A hub branch, tag or commit.
+    revision: str | None = None
+    # A model_type. It decides the family, and the architecture of generated weights.
+    architecture: str = "sdar"
+    tiny: TinyConfig = field(default_factory=TinyConfig)
+    # auto is bfloat16 on a GPU and float32 on a CPU.
+    dtype: str = "auto"
+    prompt: PromptConfig = field(default_factory=PromptConfig)
+    # The longest prompt that is used.
+    max_prompt_tokens: int = 784
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.architecture)
+
+    def check(self, key: str = "model") -> None:
+        require(self.path != "", f"{key}.path", self.path, "a hub id, a folder or null")
+        require_choice(f"{key}.architecture", self.architecture, ARCHITECTURES)
+        require_choice(f"{key}.dtype", self.dtype, DTYPES)
+        require(self.max_prompt_tokens >= 1, f"{key}.max_prompt_tokens", self.max_prompt_tokens, "at least 1")
+        self.tiny.check(f"{key}.tiny")
+        self.prompt.check(f"{key}.prompt")
