@@ -1,0 +1,2 @@
+# Your own questions: dataset=custom dataset.path=FILE. See docs/data.md.
+name: custom

@@ -1,0 +1,6 @@
+# LiveCodeBench (Jain et al. 2024): contest problems, as dLLM-RL publishes them.
+name: livecodebench
+path: Gen-Verse/LiveCodeBench
+kind: code
+# A row holds all of a problem's test cases.
+max_row_mb: 512

@@ -1,0 +1,6 @@
+# Prime Intellect's verifiable coding problems, as dLLM-RL publishes them.
+name: primeintellect
+path: Gen-Verse/PrimeIntellect
+kind: code
+# A row holds all of a problem's test cases.
+max_row_mb: 512

@@ -1,0 +1,3 @@
+# Generated: sort the digits, so that 3141592= gives 1123459.
+name: toy
+kind: text

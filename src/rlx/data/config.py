@@ -1,0 +1,156 @@
+"""The settings of a dataset: where it is, which rows to use and how to read them."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+
+from rlx.errors import RlxError, require, require_choice
+
+MAX_ROW_MB = 64
+
+# `code` is `function` or `stdio`, whichever each row's tests are.
+KIND_CHOICES = ("math", "code", "function", "stdio", "text")
+
+_SPLIT = re.compile(r"(?P<name>[\w.-]*)(?:\[ *(?P<start>-?\d+%?)? *: *(?P<stop>-?\d+%?)? *\])?")
+
+
+@dataclass(frozen=True)
+class SplitChoice:
+    """A parsed `name[start:stop]`. Any part may be missing."""
+
+    name: str = ""
+    start: str | None = None
+    stop: str | None = None
+
+    @classmethod
+    def parse(cls, text: str | None, key: str) -> "SplitChoice":
+        match = _SPLIT.fullmatch(text or "")
+        if match is None:
+            raise RlxError(
+                f"{key}={text!r} is not possible: it must be a split's name with an optional slice, "
+                "such as test, test[33:163] or train[:10%]."
+            )
+        return cls(**match.groupdict())
+
+    @property
+    def sliced(self) -> bool:
+        return self.start is not None or self.stop is not None
+
+    def rows(self, count: int) -> range:
+        """The chosen ones of `count` rows."""
+
+        def bound(text: str | None) -> int | None:
+            if text is None:
+                return None
+            return round(count * int(text[:-1]) / 100) if text.endswith("%") else int(text)
+
+        return range(count)[bound(self.start) : bound(self.stop)]
+
+
+@dataclass(kw_only=True)
+class ColumnsConfig:
+    """The column that holds each part of a task. None recognises the usual names; '' reads no column."""
+
+    id: str | None = None
+    # Plain text or chat messages.
+    question: str | None = None
+    answer: str | None = None
+    solution: str | None = None
+    tests: str | None = None
+
+
+@dataclass(kw_only=True)
+class ToyConfig:
+    # How many digits a task sorts.
+    digits: int = 7
+    train_tasks: int = 20_000
+    eval_tasks: int = 500
+
+
+@dataclass(kw_only=True)
+class DatasetConfig:
+    # `toy` is generated. Any other name is only a label.
+    name: str = "custom"
+    # A hub id, or a local folder or file.
+    path: str | None = None
+    # A hub branch, tag or commit.
+    revision: str | None = None
+    # Which of a hub dataset's configurations to read. None is its default one.
+    subset: str | None = None
+    # A split with an optional slice, such as `test[33:163]`. None is `train`, or the only split.
+    train_split: str | None = None
+    # Likewise. None is `validation`, else `test`, else the held-out part.
+    eval_split: str | None = None
+    # The share of the questions that is held out when training and evaluation have one split between them.
+    held_out: float = 0.1
+    # The most questions to hold out.
+    max_held_out: int = 500
+    # Divides a lone file by id: a split's name -> its first and last id.
+    id_splits: dict[str, list[int]] = field(default_factory=dict)
+    columns: ColumnsConfig = field(default_factory=ColumnsConfig)
+    # One of KIND_CHOICES. None decides from each row's columns.
+    kind: str | None = None
+    # Asserts to show with a question that does not name its function. At least one always stays hidden.
+    shown_tests: int = 1
+    # Of text files. None is UTF-8, or UTF-16 or UTF-32 where the first bytes say so.
+    encoding: str | None = None
+    # Of CSV and TSV files. None finds it from the header.
+    delimiter: str | None = None
+    # False reads double quotes in CSV and TSV cells as plain text.
+    quoting: bool = True
+    # Leave out and count rows that make no task, where the default is to stop at the first.
+    skip_bad_rows: bool = False
+    # Larger rows are refused.
+    max_row_mb: int = MAX_ROW_MB
+    # Read only by `dataset=toy`.
+    toy: ToyConfig = field(default_factory=ToyConfig)
+
+    @property
+    def generated(self) -> bool:
+        return self.name == "toy"
+
+    def check(self, key: str) -> None:
+        """Refuse impossible values. `key` is this config's place: `dataset` or `eval.dataset`."""
+        if self.generated:
+            self._check_toy(key)
+        else:
+            require(self.path, f"{key}.path", self.path, "a file, a folder or a hub id")
+        SplitChoice.parse(self.train_split, f"{key}.train_split")
+        SplitChoice.parse(self.eval_split, f"{key}.eval_split")
+        require(0 < self.held_out < 1, f"{key}.held_out", self.held_out, "a share above 0 and below 1")
+        require(self.max_held_out >= 1, f"{key}.max_held_out", self.max_held_out, "at least 1")
+        for name, ids in self.id_splits.items():
+            require(len(ids) == 2 and ids[0] <= ids[1], f"{key}.id_splits.{name}", ids, "[first id, last id]")
+        require(self.columns.question != "", f"{key}.columns.question", "", "a column's name")
+        if self.kind is not None:
+            require_choice(f"{key}.kind", self.kind, KIND_CHOICES)
+        require(self.shown_tests >= 0, f"{key}.shown_tests", self.shown_tests, "at least 0")
+        if self.encoding is not None:
+            known = _is_text_encoding(self.encoding)
+            require(known, f"{key}.encoding", self.encoding, "a text encoding, such as cp1252")
+        if self.delimiter is not None:
+            possible = len(self.delimiter) == 1 and self.delimiter not in '"\r\n'
+            require(possible, f"{key}.delimiter", self.delimiter, "one character, not a quote or a line end")
+        require(1 <= self.max_row_mb <= 1024, f"{key}.max_row_mb", self.max_row_mb, "from 1 to 1024")
+
+    def _check_toy(self, key: str) -> None:
+        toy = self.toy
+        require(self.path is None, f"{key}.path", self.path, "unset for toy. For a file, choose custom")
+        require(1 <= toy.digits <= 18, f"{key}.toy.digits", toy.digits, "from 1 to 18")
+        require(toy.eval_tasks >= 1, f"{key}.toy.eval_tasks", toy.eval_tasks, "at least 1")
+        require(
+            1 <= toy.train_tasks <= 10**toy.digits - toy.eval_tasks,
+            f"{key}.toy.train_tasks",
+            toy.train_tasks,
+            f"at least 1 and, with the {toy.eval_tasks} of {key}.toy.eval_tasks, "
+            f"at most the {10**toy.digits} tasks that {toy.digits} digits allow",
+        )
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        codecs.lookup(name)
+        "a".encode(name)
+    except LookupError:
+        return False
+    return True
