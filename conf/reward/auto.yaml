@@ -1,0 +1,2 @@
+# code, math or exact, by the kind of each task.
+name: auto

@@ -1,0 +1,2 @@
+# Runs the program against the task's tests, in a sandbox.
+name: code

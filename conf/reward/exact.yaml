@@ -1,0 +1,2 @@
+# The stripped completion must equal the task's answer.
+name: exact

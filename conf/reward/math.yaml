@@ -1,0 +1,2 @@
+# Compares the last \boxed{} answer with the task's.
+name: math

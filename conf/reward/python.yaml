@@ -1,0 +1,2 @@
+# Your own function: add reward.function=FILE.py:NAME.
+name: python

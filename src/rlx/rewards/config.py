@@ -1,0 +1,125 @@
+"""Settings of the reward and of the sandbox that programs run in."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rlx.errors import RlxError, require, require_choice
+
+BUILT_IN = ("auto", "code", "math", "exact")
+NAMES = (*BUILT_IN, "python")
+# These never change a reward, so a run's identity leaves them out.
+RESOURCE_KEYS = ("workers", "max_error_share", "sandbox.allow_unisolated")
+
+
+class Term(NamedTuple):
+    """One part of the weighted sum."""
+
+    weight: float
+    # A built-in reward's name, or FILE.py:NAME.
+    reward: str
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.reward in BUILT_IN
+
+
+@dataclass(kw_only=True)
+class SandboxConfig:
+    # Seconds for one test, unless the task states its own limit. Waiting for a CPU does not count.
+    test_seconds: float = 10.0
+    # Address space of a program.
+    memory_mb: int = 2048
+    # The most that a program may return, print for a stdin/stdout test, or keep in its scratch folder.
+    output_mb: int = 64
+    # A program is one process, with at most this many threads.
+    threads: int = 64
+    # Run programs even where the kernel cannot keep them from the network, your files or other processes.
+    allow_unisolated: bool = False
+
+    def check(self, key: str) -> None:
+        require(0 < self.test_seconds < math.inf, f"{key}.test_seconds", self.test_seconds, "above 0")
+        require(self.memory_mb >= 64, f"{key}.memory_mb", self.memory_mb, "at least 64")
+        require(self.output_mb >= 1, f"{key}.output_mb", self.output_mb, "at least 1")
+        require(self.threads >= 1, f"{key}.threads", self.threads, "at least 1")
+
+
+@dataclass(kw_only=True)
+class RewardConfig:
+    """reward = scale * (weight * main reward + the terms of `plus` - truncation penalty) + shift"""
+
+    # The main reward, which alone decides `correct`. `auto` picks code, math or exact by the kind of task.
+    name: str = "auto"
+    # FILE.py:NAME, for name=python.
+    function: str | None = None
+    # The main reward's weight in the sum.
+    weight: float = 1.0
+    # More terms, each WEIGHT*REWARD with a built-in name or FILE.py:NAME: [0.2*style.py:brief,0.5*exact].
+    plus: list[str] = field(default_factory=list)
+    # Code earns the fraction of tests passed, instead of 1 for all of them and 0 otherwise.
+    partial_credit: bool = False
+    # A completion is correct when the main reward, before any weight, is at least this.
+    correct_at: float = 1.0
+    scale: float = 1.0
+    shift: float = 0.0
+    # Taken from a completion that ran into the token limit.
+    truncation_penalty: float = 0.0
+    # Adds up to this much to a built-in main reward, by a hash of task and completion. For smoke tests.
+    jitter: float = 0.0
+    # Seconds for each term to grade one completion. Waiting for a worker or a CPU does not count.
+    deadline: float = 15.0
+    # Grading fails when more than this share of the completions end in a grader error.
+    max_error_share: float = 0.1
+    # Worker processes. None: one for each CPU that this process may use.
+    workers: int | None = None
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+
+    def check(self, key: str) -> None:
+        require_choice(f"{key}.name", self.name, NAMES)
+        if self.name == "python":
+            require(_is_function(self.function or ""), f"{key}.function", self.function, "FILE.py:NAME")
+        elif self.function is not None:
+            raise RlxError(
+                f"{key}.function is set, but the {self.name} reward would not call it. Add {key}=python to "
+                f"use it alone, or add it to the {self.name} reward with {key}.plus=[1*{self.function}]."
+            )
+        for text in self.plus:
+            expected = f"WEIGHT*REWARD, where REWARD is FILE.py:NAME or one of {', '.join(BUILT_IN)}"
+            require(_parse_term(text), f"{key}.plus", text, expected)
+        for name in ("weight", "correct_at", "scale", "shift"):
+            require(math.isfinite(getattr(self, name)), f"{key}.{name}", getattr(self, name), "finite")
+        for name in ("truncation_penalty", "jitter"):
+            require(0 <= getattr(self, name) < math.inf, f"{key}.{name}", getattr(self, name), "0 or more")
+        require(self.scale != 0, f"{key}.scale", self.scale, "other than 0, which makes all rewards equal")
+        require(
+            self.weight != 0 or self.plus, f"{key}.weight", self.weight, f"other than 0 without {key}.plus"
+        )
+        if self.name != "python":
+            expected = "above 0 and at most 1, the range of a built-in reward"
+            require(0 < self.correct_at <= 1, f"{key}.correct_at", self.correct_at, expected)
+        require(0 < self.deadline < math.inf, f"{key}.deadline", self.deadline, "above 0")
+        require(0 <= self.max_error_share <= 1, f"{key}.max_error_share", self.max_error_share, "from 0 to 1")
+        require(self.workers is None or self.workers >= 1, f"{key}.workers", self.workers, "at least 1")
+        self.sandbox.check(f"{key}.sandbox")
+
+    def terms(self) -> list[Term]:
+        """The parts of the sum, the main reward first."""
+        self.check("reward")
+        return [Term(self.weight, self.function or self.name), *filter(None, map(_parse_term, self.plus))]
+
+
+def _is_function(reward: str) -> bool:
+    file, _, name = reward.rpartition(":")
+    return file.endswith(".py") and name.isidentifier()
+
+
+def _parse_term(text: str) -> Term | None:
+    number, star, reward = (part.strip() for part in text.partition("*"))
+    if not star:
+        number, reward = "1", number
+    try:
+        weight = float(number)
+    except ValueError:
+        return None
+    possible = math.isfinite(weight) and (reward in BUILT_IN or _is_function(reward))
+    return Term(weight, reward) if possible else None
