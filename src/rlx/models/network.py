@@ -1,0 +1,162 @@
+"""A stock transformers backbone whose attention the caller supplies, under an output head."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recompute_in_backward
+from transformers import AttentionInterface, AutoConfig, AutoModel
+
+from rlx.errors import RlxError, require_choice
+from rlx.models.checkpoint import Checkpoint
+from rlx.models.config import ARCHITECTURES, DTYPES
+
+# (layer, query, key, value, scale) -> output. Each tensor is [tokens, heads, head size].
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+# The most logits that exist at once: 512 MB in float32.
+LOGITS_AT_ONCE = 2**27
+
+
+def _delegate_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: None,
+    *,
+    attend: Attend,
+    scaling: float,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+    return attend(module.layer_idx, query, key, value, scaling)[None], None
+
+
+# transformers builds no mask for an attention function that it does not know.
+AttentionInterface.register("rlx", _delegate_attention)
+
+
+class Head(nn.Module):
+    """Scores target tokens, a chunk of positions at a time.
+
+    The loop is inside the module because ZeRO-3 communicates at every module call, and ranks differ in
+    their number of chunks.
+    """
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+        self.rows_at_once = max(1, LOGITS_AT_ONCE // len(weight))
+
+    def logits(self, hidden: Tensor, temperature: float) -> Tensor:
+        """The one definition that sampler and trainer share. Temperature 0 is scored as 1."""
+        logits = nn.functional.linear(hidden, self.weight).float()
+        return logits if temperature in (0, 1) else logits / temperature
+
+    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        if len(hidden) <= self.rows_at_once:
+            return self._score(hidden, targets, temperature)
+        chunks = zip(hidden.split(self.rows_at_once), targets.split(self.rows_at_once), strict=True)
+        return torch.cat(
+            [recompute_in_backward(self._score, *chunk, temperature, use_reentrant=False) for chunk in chunks]
+        )
+
+    def _score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return self.logits(hidden, temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+
+
+class Network(nn.Module):
+    """Its parameters have the names of the checkpoint's tensors. Inputs are one unpadded run of tokens."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        embedding = model.embed_tokens.weight
+        self.tied = model.config.tie_word_embeddings
+        self.lm_head = Head(embedding if self.tied else nn.Parameter(torch.empty_like(embedding)))
+
+    def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        output = self.model(
+            input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend
+        )
+        return output.last_hidden_state[0]
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        read: Tensor,
+        targets: Tensor,
+        temperature: float,
+    ) -> Tensor:
+        """The log-probability of each of `targets`, from the outputs at the indices `read`."""
+        return self.lm_head(self.hidden(tokens, positions, attend)[read], targets, temperature)
+
+
+def choose_device(device: torch.device | str | None = None) -> torch.device:
+    if device is not None:
+        return torch.device(device)
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.is_available()
+        else torch.device("cpu")
+    )
+
+
+def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
+    require_choice("dtype", dtype, DTYPES)
+    if dtype == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return getattr(torch, dtype)
+
+
+def empty_network(config: dict[str, Any]) -> Network:
+    """The network that a config.json describes, with shapes but no storage."""
+    # A padding id would silently zero the gradient of that token's embedding, and nothing here is padded.
+    dropped = ("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "pad_token_id")
+    fields = {key: copy.deepcopy(value) for key, value in config.items() if key not in dropped}
+    stock = AutoConfig.for_model(ARCHITECTURES[config["model_type"]].backbone, **fields)
+    with torch.device("meta"):
+        return Network(AutoModel.from_config(stock, attn_implementation="rlx"))
+
+
+def load_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Network:
+    network = empty_network(checkpoint.config)
+    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+    weights = {}
+    for file, names in checkpoint.shards.items():
+        with safe_open(checkpoint.folder / file, "pt") as shard:
+            for name in filter(is_weight, names):
+                # A copy, since the file is only mapped and may be pruned while the model lives.
+                weights[name] = shard.get_tensor(name).to(device, dtype, copy=True)
+    # Some tied checkpoints store the head as well. One that differs stays, and is refused below.
+    if (
+        network.tied
+        and {HEAD, EMBEDDING} <= weights.keys()
+        and torch.equal(weights[HEAD], weights[EMBEDDING])
+    ):
+        del weights[HEAD]
+    found = {name: weight.shape for name, weight in weights.items()}
+    if wrong := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
+        raise RlxError(
+            f"The weights in {checkpoint.folder} do not fit its config.json: {len(wrong)} tensors are missing, "
+            f"unexpected or of another shape, such as {wrong[0]}. Fetch the model again, or correct the config."
+        )
+    network.load_state_dict(weights, strict=False, assign=True)
+    if network.tied:
+        network.lm_head.weight = network.model.embed_tokens.weight
+    # Rotary frequencies are computed, not stored, and stay in float32.
+    network.model.rotary_emb = type(network.model.rotary_emb)(network.model.config).to(device)
+    return network
+
+
+def is_weight(name: str) -> bool:
+    """Old Llama checkpoints also store their rotary frequencies."""
+    return not name.endswith("rotary_emb.inv_freq")

@@ -1,0 +1,43 @@
+"""From a task to token ids."""
+
+from rlx.data.task import Task
+from rlx.errors import RlxError
+from rlx.models.config import QUESTION, PromptConfig
+from rlx.models.tokenizer import Tokenizer
+
+
+def encode_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task) -> list[int]:
+    # A chat format spells out its own special tokens. Raw text gets the tokenizer's, such as Llama's first.
+    return tokenizer.encode(render_prompt(tokenizer, cfg, task), add_special_tokens=cfg.format == "raw")
+
+
+def encode_solution(tokenizer: Tokenizer, task: Task, stop_id: int) -> list[int]:
+    if task.solution is None:
+        raise RlxError(
+            f"Task {task.id} has no solution to train on. Use a dataset that has, or no warm start."
+        )
+    return [*tokenizer.encode(task.solution, add_special_tokens=False), stop_id]
+
+
+def render_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task) -> str:
+    turns = _turns(cfg, task)
+    if cfg.format == "raw":
+        text = "\n\n".join(turn["content"] for turn in turns)
+    elif cfg.format == "chatml":
+        text = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
+        text += "<|im_start|>assistant<think>\n" if cfg.start_with_think else "<|im_start|>assistant\n"
+    else:
+        text = tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True, enable_thinking=cfg.enable_thinking
+        )
+    return text + task.prefix
+
+
+def _turns(cfg: PromptConfig, task: Task) -> list[dict[str, str]]:
+    turns = [dict(turn) for turn in task.messages]
+    if asked := [turn for turn in turns if turn["role"] == "user"]:
+        # Not str.format: templates and questions are full of braces.
+        asked[-1]["content"] = getattr(cfg.instructions, task.kind).replace(QUESTION, asked[-1]["content"])
+    if cfg.system is not None and all(turn["role"] != "system" for turn in turns):
+        turns.insert(0, {"role": "system", "content": cfg.system})
+    return turns

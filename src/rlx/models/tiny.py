@@ -1,0 +1,82 @@
+"""Random weights and a byte-level tokenizer, in the layout of a published checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from rlx.models.checkpoint import CONFIG, WEIGHTS, json_bytes
+from rlx.models.config import ARCHITECTURES, ModelConfig
+from rlx.models.network import empty_network
+from rlx.models.saving import write_file
+
+_END, _TURN_START, _TURN_END, _MASK = _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|MASK|>")
+_IDS = {token: 256 + index for index, token in enumerate(_SPECIAL)}
+_CHAT_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_WEIGHT_STD = 0.02
+
+
+def make_tiny_model(cfg: ModelConfig, folder: Path, seed: int) -> None:
+    stop = _END if cfg.family == "block_diffusion" else _TURN_END
+    config = _config(cfg, _IDS[stop])
+    tokenizer_config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": stop,
+        "pad_token": _END,
+        "chat_template": _CHAT_TEMPLATE,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    write_file(folder / CONFIG, json_bytes(config))
+    write_file(folder / "generation_config.json", json_bytes({"eos_token_id": [_IDS[_TURN_END], _IDS[_END]]}))
+    write_file(folder / "tokenizer_config.json", json_bytes(tokenizer_config))
+    write_file(folder / "tokenizer.json", _byte_tokenizer().to_str().encode())
+    write_file(folder / WEIGHTS, _random_weights(config, seed))
+
+
+def _config(cfg: ModelConfig, stop_id: int) -> dict[str, Any]:
+    config = {
+        "architectures": [ARCHITECTURES[cfg.architecture].class_name],
+        "model_type": cfg.architecture,
+        "vocab_size": 256 + len(_SPECIAL),
+        "hidden_size": cfg.tiny.hidden_size,
+        "intermediate_size": cfg.tiny.mlp_size,
+        "num_hidden_layers": cfg.tiny.layers,
+        "num_attention_heads": cfg.tiny.heads,
+        "num_key_value_heads": cfg.tiny.kv_heads,
+        "head_dim": cfg.tiny.hidden_size // cfg.tiny.heads,
+        "hidden_act": "silu",
+        "max_position_embeddings": 32768,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10000.0,
+        "tie_word_embeddings": False,
+        "bos_token_id": _IDS[_END],
+        "eos_token_id": stop_id,
+        "torch_dtype": "float32",
+    }
+    if cfg.family == "block_diffusion":
+        config["mask_token_id"] = _IDS[_MASK]
+    return config
+
+
+def _random_weights(config: dict[str, Any], seed: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    weights = {}
+    for name, parameter in empty_network(config).named_parameters():
+        if name.endswith("norm.weight"):
+            weights[name] = torch.ones(parameter.shape)
+        else:
+            weights[name] = torch.randn(parameter.shape, generator=generator) * _WEIGHT_STD
+    return weights
+
+
+def _byte_tokenizer() -> Tokenizer:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(_SPECIAL))
+    return tokenizer

@@ -1,0 +1,44 @@
+"""Tokenizers, loaded without a model's own code."""
+
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from rlx.errors import RlxError
+from rlx.models.checkpoint import read_json
+from rlx.trajectory import Completion
+
+# A transformers tokenizer. Naming its class here would import transformers.
+Tokenizer: TypeAlias = Any
+
+
+def require_tokenizer_files(folder: Path) -> None:
+    if (folder / "tokenizer.json").exists():
+        read_json(folder / "tokenizer.json")
+    elif not _has_qwen_vocabulary(folder):
+        raise RlxError(f"{folder} has no tokenizer.json. Save the model's tokenizer into that folder.")
+
+
+def load_tokenizer(folder: Path | str) -> Tokenizer:
+    folder = Path(folder)
+    require_tokenizer_files(folder)
+    # AutoTokenizer reads config.json, and wants to run the code that SDAR's names.
+    if (folder / "tokenizer.json").exists():
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    from transformers import Qwen2Tokenizer
+
+    return Qwen2Tokenizer.from_pretrained(folder)
+
+
+def decode(tokenizer: Tokenizer, completion: Completion) -> str:
+    """The text that graders read: no stop token and no other special token."""
+    tokens = completion.tokens[:-1] if completion.stop_reason == "stop" else completion.tokens
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def _has_qwen_vocabulary(folder: Path) -> bool:
+    """A bare vocabulary does not say how text is split, so only Qwen's, which SDAR uses, is accepted."""
+    if not all((folder / name).exists() for name in ("vocab.json", "merges.txt", "tokenizer_config.json")):
+        return False
+    return str(read_json(folder / "tokenizer_config.json").get("tokenizer_class")).startswith("Qwen2")

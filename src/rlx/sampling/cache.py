@@ -1,0 +1,84 @@
+"""Keys and values of the sequences in flight, one slot each, written in place."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from rlx.models.network import Network
+
+# Of a GPU's free memory. The rest is for activations and logits.
+_MEMORY_SHARE = 0.7
+
+
+class Window(NamedTuple):
+    """Tokens to run in a slot, from position `start`. They see the slot up to the end of their own block."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+
+
+class Cache:
+    def __init__(self, network: Network, slots: int, length: int, block_size: int) -> None:
+        """Makes fewer than `slots` if a GPU has no room for them."""
+        self._network = network
+        self._block_size = block_size
+        weight, config = network.lm_head.weight, network.model.config
+        layers, heads = config.num_hidden_layers, config.num_key_value_heads
+        head_size = network.model.layers[0].self_attn.head_dim
+        if weight.is_cuda:
+            torch.cuda.empty_cache()
+            room = _MEMORY_SHARE * torch.cuda.mem_get_info(weight.device)[0]
+            slot_bytes = layers * 2 * heads * length * head_size * weight.element_size()
+            slots = max(1, min(slots, int(room // slot_bytes)))
+        self.slots = slots
+        # Zeros, because a masked key still reaches the softmax, and NaN would survive the mask.
+        self._states = weight.new_zeros(layers, 2, slots, heads, length, head_size)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        if source != target:
+            self._states[:, :, target, :, :length] = self._states[:, :, source, :, :length]
+
+    def run(self, windows: Sequence[Window]) -> Tensor:
+        """Store the windows' keys and values, and return their hidden states end to end. Slots must ascend."""
+        lengths = np.array([len(window.tokens) for window in windows])
+        starts = np.array([window.start for window in windows])
+        slots = np.array([window.slot for window in windows])
+        count, width, reach = len(windows), int(lengths.max()), int((starts + lengths).max())
+        rows, columns = (np.arange(width) < lengths[:, None]).nonzero()
+        ids = [token for window in windows for token in window.tokens]
+        device = self._states.device
+        table = torch.from_numpy(np.stack([ids, starts[rows] + columns, slots[rows], rows, columns])).to(
+            device
+        )
+        tokens, positions, slot, row, column = table
+        # Decoding uses adjacent slots, which are read without a copy.
+        adjacent = slots[-1] - slots[0] + 1 == count
+        used = slice(int(slots[0]), int(slots[-1]) + 1) if adjacent else torch.from_numpy(slots).to(device)
+
+        config = self._network.model.config
+        sharing = config.num_attention_heads // config.num_key_value_heads
+        query_blocks = torch.from_numpy((starts[:, None] + np.arange(width)) // self._block_size).to(device)
+        visible = torch.arange(reach, device=device) // self._block_size <= query_blocks[:, :, None]
+        bias = torch.full_like(visible, -torch.inf, dtype=self._states.dtype).masked_fill_(visible, 0)
+        bias = bias.repeat(1, sharing, 1)[:, None]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self._states[layer]
+            keys[slot, :, positions] = key
+            values[slot, :, positions] = value
+            heads, size = query.shape[1:]
+            padded = query.new_zeros(count, heads, width, size)
+            padded[row, :, column] = query
+            # Heads that share keys become extra queries, so the cache is never repeated.
+            folded = padded.view(count, heads // sharing, sharing * width, size)
+            output = functional.scaled_dot_product_attention(
+                folded, keys[used, :, :reach], values[used, :, :reach], bias, scale=scale
+            )
+            return output.reshape(padded.shape)[row, :, column]
+
+        return self._network.hidden(tokens, positions, attend)

@@ -1,0 +1,98 @@
+"""What holds the weights and the optimiser: the interface, and its plain-torch form for a lone process."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from rlx.models.network import Network
+from rlx.training.config import TrainerConfig
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+# The float32 weights behind bfloat16 ones.
+MASTER = "master"
+
+
+class Engine(Protocol):
+    """Every method is collective. Tensors go in and out whole, by parameter name."""
+
+    # Runs the network.
+    forward: Callable[..., Tensor]
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Add to the gradient, which is a sum over calls and ranks. `last` marks the call before `step`."""
+
+    def step(self) -> float:
+        """Apply the gradient and clear it. Returns its norm before clipping, which may not be finite."""
+
+    def weight(self, name: str) -> Tensor: ...
+
+    def get_state(self, name: str, key: str) -> Tensor:
+        """One of MOMENTS, or MASTER."""
+
+    def set_state(self, name: str, key: str, value: Tensor) -> None: ...
+
+    def create_state(self, steps: int) -> None:
+        """Give a new optimiser zero moments for `set_state` to fill, as if it had taken `steps` steps."""
+
+
+def adamw(parameters: Iterable[Tensor], cfg: TrainerConfig) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
+        parameters,
+        lr=cfg.lr,
+        betas=(cfg.adam_beta1, cfg.adam_beta2),
+        eps=cfg.adam_epsilon,
+        weight_decay=cfg.weight_decay,
+        fused=True,
+    )
+
+
+class PlainEngine:
+    def __init__(self, network: Network, cfg: TrainerConfig) -> None:
+        self.forward: Callable[..., Tensor] = network
+        self._network = network
+        self._max_norm = cfg.max_grad_norm
+        self._masters: dict[str, Tensor] = {}
+        # (weight, master), where the optimiser cannot work on the weight itself.
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for name, weight in network.named_parameters():
+            master = weight.to("cpu" if cfg.memory.offload else weight.device, torch.float32)
+            if master is not weight:
+                master = master.detach()
+                self._copies.append((weight, master))
+            self._masters[name] = master
+        self._optimizer = adamw(self._masters.values(), cfg)
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        loss.backward()
+        for weight, master in self._copies:
+            assert weight.grad is not None
+            gradient, weight.grad = weight.grad.to(master), None
+            master.grad = gradient if master.grad is None else master.grad.add_(gradient)
+
+    @torch.no_grad()
+    def step(self) -> float:
+        norm = float(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm or math.inf))
+        if math.isfinite(norm):
+            self._optimizer.step()
+            for weight, master in self._copies:
+                weight.copy_(master)
+        self._optimizer.zero_grad()
+        return norm
+
+    def weight(self, name: str) -> Tensor:
+        return self._network.get_parameter(name).detach()
+
+    def get_state(self, name: str, key: str) -> Tensor:
+        master = self._masters[name]
+        return master.detach() if key == MASTER else self._optimizer.state[master][key]
+
+    def set_state(self, name: str, key: str, value: Tensor) -> None:
+        self.get_state(name, key).copy_(value)
+
+    def create_state(self, steps: int) -> None:
+        for master in self._masters.values():
+            moments = {key: torch.zeros_like(master) for key in MOMENTS}
+            self._optimizer.state[master] = {"step": master.new_tensor(steps), **moments}
