@@ -9,7 +9,7 @@ from rlx.errors import RlxError, require, require_choice
 BUILT_IN = ("auto", "code", "math", "exact")
 NAMES = (*BUILT_IN, "python")
 # These never change a reward, so a run's identity leaves them out.
-RESOURCE_KEYS = ("workers", "max_error_share", "sandbox.allow_unisolated")
+RESOURCE_KEYS = ("workers", "max_error_share", "sandbox.readable", "sandbox.allow_unisolated")
 
 
 class Term(NamedTuple):
@@ -34,6 +34,8 @@ class SandboxConfig:
     output_mb: int = 64
     # A program is one process, with at most this many threads.
     threads: int = 64
+    # Folders that programs may read besides Python and the system's libraries, such as a Spack tree.
+    readable: list[str] = field(default_factory=list)
     # Run programs even where the kernel cannot keep them from the network, your files or other processes.
     allow_unisolated: bool = False
 

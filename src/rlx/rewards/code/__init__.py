@@ -1,0 +1,1 @@
+"""The code reward: find the program in a completion, and run the tests against it."""

@@ -1,0 +1,165 @@
+"""Finds the program in a completion, among fences, drafts, examples and prose."""
+
+import ast
+import re
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from types import CodeType
+
+# Compiling absurd text fails in any of these ways.
+COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError)
+
+_FENCE = re.compile(r"(?P<before>.*?)(?:`{3,}|~{3,})[ \t]*(?P<label>[\w+#-]*)\s*")
+_INDENTED = re.compile(r"(?:[ \t]*\n)*+[ \t]")
+_PYTHON_LABELS = ("", "python", "python3", "py", "py3")
+_CODE_LINE = re.compile(
+    r"^(?:(?:async )?def \w+ *\(|class \w+ *[:(]|import \w|from [\w.]+ import |@\w|[\w.]+\("
+    r"|[\w.]+(?:, *\w+)* *=[^=]|(?:for|while|if|with|try)\b.*:[ \t]*$|[ \t]*return\b)",
+    re.MULTILINE,
+)
+_PROSE_LINE = re.compile(r"\W*[A-Z][\w']*[,:]?(?: +\S+){2}|\W*[A-Z][\w ]*[:.!]\W*$|</?\w+>|\[[A-Z]+\]")
+
+
+def extract_program(text: str, subjects: Sequence[str] = (), starter: str = "") -> list[str]:
+    """The pieces of source to run in order, or none if there is no code. `subjects` are the names that the
+    tests need; a stdin/stdout task has none."""
+    text = re.sub(r"\r\n?", "\n", text)
+    blocks = [block for block in _blocks(text, starter) if block.strip()]
+    if not blocks:
+        return []
+
+    def rank(number: int) -> tuple[bool, int]:
+        block = blocks[number]
+        if subjects:
+            wanted = _defines(block, subjects)
+        else:
+            wanted = bool(re.search(r"\binput\b|\bstdin\b|\b(open|read)\(0", block))
+        return wanted, number
+
+    chosen = max(range(len(blocks)), key=rank)
+    if not rank(chosen)[0]:
+        bodies = (_continue_starter(starter, block) for block in reversed(blocks))
+        if program := next(filter(None, bodies), None):
+            return [program]
+        chosen = max((number for number, block in enumerate(blocks) if _compiles(block)), default=chosen)
+    main = blocks[chosen]
+    if not _compiles(main) and (program := _continue_starter(starter, main)):
+        return [program]
+    helpers = [block for block in blocks[:chosen] if _only_defines(block)]
+    if subjects:
+        helpers += [block for block in blocks[chosen + 1 :] if _only_defines(block, imports=False)]
+    return [*filter(None, [without_stub_error(starter)]), *helpers, _dedent(main)]
+
+
+def compile_source(source: str | ast.Module, name: str = "<program>") -> CodeType:
+    # A sloppy escape in a string is not worth a line in the log. Asserts stay, even under `python -O`.
+    with warnings.catch_warnings(action="ignore"):
+        return compile(source, name, "exec", dont_inherit=True, optimize=0)
+
+
+def without_stub_error(starter: str) -> str:
+    """Starter code that ends in a bare signature gets a body."""
+    if not starter.rstrip().endswith(":") or _compiles(starter):
+        return starter
+    return f"{starter.rstrip()}\n{_body_indent(starter)}pass\n"
+
+
+def _blocks(text: str, starter: str) -> list[str]:
+    """The Python fences, or else the text without the prose around it."""
+    if _CODE_LINE.search(text) and _compiles(text):
+        return [text]
+    outside, *rest = _sections(text)
+    label, before_fences = outside
+    bare = _without_prose(before_fences, starter)
+    if rest and rest[0][0] == "" and len(rest) % 2 == 1 and bare and not _CODE_LINE.search(rest[0][1]):
+        # The prompt opened the fence, so the first one here closes it.
+        return [bare]
+    fenced = [body for label, body in rest if label in _PYTHON_LABELS]
+    labelled = any(label for label, _ in rest if label in _PYTHON_LABELS)
+    code = [body for body in fenced if labelled or _CODE_LINE.search(_dedent(body))]
+    return [bare, *code] if _CODE_LINE.match(before_fences.lstrip("\n")) or not code else code
+
+
+def _sections(text: str) -> Iterator[tuple[str | None, str]]:
+    """The text as (label, body) for each fence, and (None, prose) around them. A last fence may be open."""
+    label: str | None = None
+    lines, margin = [], ""
+    for line in text.split("\n"):
+        fence = _FENCE.fullmatch(line) if "```" in line or line.startswith("~~~") else None
+        if fence is None:
+            lines.append(line.removeprefix(margin))
+            continue
+        before = fence["before"]
+        yield label, "\n".join([*lines, before.removeprefix(margin)])
+        opens = label is None or bool(fence["label"])
+        label, lines = fence["label"].lower() if opens else None, []
+        margin = before if opens and before.isspace() else ""
+    yield label, "\n".join(lines)
+
+
+def _without_prose(text: str, starter: str) -> str:
+    """From the first line of code up to the prose after it."""
+    continues = starter and _INDENTED.match(text)
+    first = _CODE_LINE.search(text)
+    if not continues and not first:
+        return ""
+    lines = text[first.start() if first and not continues else 0 :].split("\n")
+    for end in [len(lines), *(number for number, line in enumerate(lines) if _is_prose(line))][:20]:
+        code = "\n".join(lines[:end])
+        if _compiles(code) or _continue_starter(starter, code):
+            return code
+    return "\n".join(lines)
+
+
+def _is_prose(line: str) -> bool:
+    return not line[:1].isspace() and not line.startswith("#") and bool(_PROSE_LINE.match(line))
+
+
+def _continue_starter(starter: str, body: str) -> str | None:
+    """The starter with `body` as the rest of its last function, if that is what it is."""
+    if not starter.strip() or not body.strip():
+        return None
+    head, indent = starter.rstrip() + "\n", _body_indent(starter)
+    if _INDENTED.match(body):
+        options = [body, textwrap.indent(textwrap.dedent(body), indent)]
+    elif _compiles(body):
+        return None
+    else:
+        # Indented nowhere, or everywhere but on a first line that was stripped.
+        options = [textwrap.indent(body, indent), indent + body.lstrip("\n")]
+    return next((head + option for option in options if _compiles(head + option)), None)
+
+
+def _body_indent(starter: str) -> str:
+    margins = re.findall(r"^([ \t]*)(?:async )?def ", starter, re.MULTILINE)
+    return (margins[-1] if margins else "") + "    "
+
+
+def _defines(block: str, names: Sequence[str]) -> bool:
+    name = "|".join(map(re.escape, names))
+    pattern = rf"^(?:(?:async )?def|class)\s+(?:{name})\b|^(?:{name}) *=[^=]"
+    return bool(re.search(pattern, textwrap.dedent(block), re.MULTILINE))
+
+
+def _only_defines(block: str, imports: bool = True) -> bool:
+    if not _compiles(block):
+        return False
+    definitions = (ast.FunctionDef, ast.ClassDef)
+    with warnings.catch_warnings(action="ignore"):
+        body = ast.parse(block).body
+    allowed = (*definitions, ast.Import, ast.ImportFrom) if imports else definitions
+    return all(isinstance(node, allowed) for node in body)
+
+
+def _dedent(block: str) -> str:
+    # Dedenting also empties blank lines inside strings, so only where it is needed.
+    return textwrap.dedent(block) if _INDENTED.match(block) else block
+
+
+def _compiles(source: str) -> bool:
+    try:
+        compile_source(source)
+    except COMPILE_ERRORS:
+        return False
+    return True

@@ -1,0 +1,182 @@
+"""Splits a task's asserts or its `check` function into tests, by syntax tree."""
+
+import ast
+import builtins
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType
+
+from rlx.data.task import CodeTests
+from rlx.rewards.code.extraction import compile_source, without_stub_error
+from rlx.rewards.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES
+
+_BUILT_INS = frozenset(vars(builtins))
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+@dataclass
+class Test:
+    source: str
+    # The statements since the previous test, which check nothing of the program's.
+    preparation: list[CodeType]
+    body: list[CodeType]
+
+
+@dataclass
+class Suite:
+    # The names that the program is asked to define.
+    subjects: list[str]
+    tests: list[Test]
+    # The starter code. The checker runs its own copy, so the program cannot replace its helpers.
+    given: list[CodeType] = field(default_factory=list)
+    # The set-up's imports, which a program may rely on as if it shared the tests' namespace.
+    imports: list[CodeType] = field(default_factory=list)
+
+
+def build_suite(tests: CodeTests) -> Suite:
+    return _build(tuple(tests.asserts), tests.check, tests.entry_point, tests.starter, tests.setup)
+
+
+# The samples of a group arrive together.
+@lru_cache(maxsize=256)
+def _build(asserts: tuple[str, ...], check: str, entry_point: str, starter: str, setup: str) -> Suite:
+    given = ast.parse(without_stub_error(starter))
+    subjects = {node.name for node in given.body if isinstance(node, _DEFINITIONS) and _is_stub(node)}
+    subjects.update(re.findall(r"^\w+", entry_point))
+    set_up = _parse(setup)
+    if check:
+        statements = set_up + _unfold_check(check, entry_point)
+    else:
+        statements = set_up + [statement for source in asserts for statement in _parse(source.strip())]
+        subjects = subjects or _infer_subjects([node for node, _ in statements], given)
+    tests = _split(statements, subjects)
+    if not tests:
+        raise ValueError("the task has no test that asserts anything about the program")
+    imports = [_compile(node) for node, _ in set_up if isinstance(node, (ast.Import, ast.ImportFrom))]
+    return Suite(sorted(subjects), tests, [compile_source(given, "<starter>")], imports)
+
+
+Statement = tuple[ast.stmt, list[str]]
+
+
+def _parse(source: str) -> list[Statement]:
+    """Each statement, with the lines of the source that it came from."""
+    lines = re.split(r"\r\n?|\n", source)
+    return [(node, lines) for node in ast.parse(source, "<tests>").body]
+
+
+def _unfold_check(source: str, entry_point: str) -> list[Statement]:
+    """The module's statements, then those of `check`, or a call of it if they cannot stand alone."""
+    module = [(node, lines) for node, lines in _parse(source) if not _calls_check(node)]
+    for node, lines in reversed(module):
+        if isinstance(node, ast.FunctionDef) and node.name == "check":
+            needs_its_frame = re.search(r"\b(return|nonlocal|yield)\b", source) and _needs_frame(node)
+            if len(node.args.args) != 1 or node.decorator_list or needs_its_frame:
+                return module + _parse(f"check({entry_point})")
+            others = [statement for statement in module if statement[0] is not node]
+            binding = _parse(f"{node.args.args[0].arg} = {entry_point}")
+            return others + binding + [(child, lines) for child in node.body]
+    raise ValueError("the task's test defines no function named check")
+
+
+def _calls_check(node: ast.stmt) -> bool:
+    match node:
+        case ast.Expr(ast.Call(ast.Name("check"))):
+            return True
+    return False
+
+
+def _needs_frame(function: ast.FunctionDef) -> bool:
+    try:
+        compile_source(ast.Module(function.body, []), "<tests>")
+    except SyntaxError:
+        return True
+    return False
+
+
+def _split(statements: Sequence[Statement], subjects: set[str]) -> list[Test]:
+    """A test asserts something that depends on the program, so `assert True` earns no partial credit."""
+    dependent, asserting = set(subjects), set[str]()
+    tests, waiting = [], []
+    for node, lines in statements:
+        code = _compile(node)
+        names = set(_names(code))
+        depends = not names.isdisjoint(dependent)
+        if depends:
+            dependent |= names - _BUILT_INS
+        asserts = _asserts(node) or any(name in asserting or name.startswith("assert") for name in names)
+        if isinstance(node, _DEFINITIONS):
+            asserting.update([node.name] if asserts else [])
+        elif asserts and depends:
+            source = "\n".join(line[node.col_offset :] for line in lines[node.lineno - 1 : node.end_lineno])
+            tests.append(Test(source, waiting, [code]))
+            waiting = []
+            continue
+        waiting.append(code)
+    if tests:
+        tests[-1].body += waiting
+    return tests
+
+
+def _asserts(node: ast.stmt) -> bool:
+    return any(isinstance(child, (ast.Assert, ast.Raise)) for child in ast.walk(node))
+
+
+def _infer_subjects(statements: list[ast.stmt], given: ast.Module) -> set[str]:
+    """The names that tests use and nothing else defines. Failing that, they test a namesake of a built-in."""
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    called = {
+        node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    }
+    defined = {name for node in [*nodes, *given.body] for name in _defines(node)}
+    unknown = used - defined - _BUILT_INS - LIBRARY_NAMES.keys() - (MODULE_NAMES.keys() - called)
+    if unknown:
+        return unknown
+    return {name for node in nodes if isinstance(node, ast.Assert) for name in _calls(node.test)[-1:]}
+
+
+def _defines(node: ast.AST) -> list[str]:
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Name(name, ast.Store()) | ast.arg(name):
+            return [name]
+        case ast.Import(aliases) | ast.ImportFrom(_, aliases):
+            return [alias.asname or alias.name.partition(".")[0] for alias in aliases]
+        case ast.Assign(targets):
+            return [name for target in targets for name in _defines(target)]
+    return []
+
+
+def _calls(node: ast.expr) -> list[str]:
+    """The calls down an assert's left side: `set(sum(1, 2)) == {3}` gives set, sum."""
+    match node:
+        case ast.Compare(inner) | ast.BinOp(inner) | ast.UnaryOp(_, inner) | ast.Subscript(inner):
+            return _calls(inner)
+        case ast.Call(function, arguments):
+            name = [function.id] if isinstance(function, ast.Name) else []
+            return name + (_calls(arguments[0]) if arguments else [])
+    return []
+
+
+def _is_stub(node: ast.stmt) -> bool:
+    match node:
+        case ast.ClassDef(body=body):
+            return any(isinstance(child, _DEFINITIONS) and _is_stub(child) for child in body)
+        case ast.FunctionDef(body=body) | ast.AsyncFunctionDef(body=body):
+            return all(map(_is_stub, body))
+        case ast.Pass() | ast.Expr(ast.Constant()) | ast.Raise():
+            return True
+    return False
+
+
+def _compile(node: ast.stmt) -> CodeType:
+    return compile_source(ast.Module([node], []), "<tests>")
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -1,0 +1,114 @@
+"""Grades attempts: each term of the reward in a worker, then their sum."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from rlx.data.task import Kind
+from rlx.errors import RlxError
+from rlx.rewards.attempt import Attempt
+from rlx.rewards.config import RewardConfig, Term
+from rlx.rewards.pool import Job, Pool
+from rlx.rewards.worker import Setup
+from rlx.seeds import derive_seed
+from rlx.trajectory import Grade, Verdict
+
+__all__ = ["Attempt", "Grader", "check_grader_errors", "reward_for"]
+
+_AUTO: dict[Kind, str] = {"math": "math", "function": "code", "stdio": "code", "text": "exact"}
+
+
+class Grader:
+    """Workers start when first needed and stay warm until it is closed. Programs cannot see `hidden`."""
+
+    def __init__(
+        self,
+        cfg: RewardConfig,
+        sources: Mapping[str, str],
+        *,
+        workers: int | None = None,
+        hidden: Sequence[Path] = (),
+    ) -> None:
+        self._cfg, self._terms = cfg, cfg.terms()
+        setup = Setup(cfg, dict(sources), [Path(path).absolute() for path in hidden])
+        self._pool = Pool(setup, workers or cfg.workers or usable_cpus())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @property
+    def notes(self) -> list[str]:
+        """Lines to show about the rewards loaded so far, such as the sandbox's protections."""
+        return self._pool.notes
+
+    def load(self, kinds: Iterable[Kind]) -> None:
+        """Raise now whatever would keep the rewards for such tasks from starting."""
+        for reward in sorted({reward_for(term, kind) for kind in kinds for term in self._terms}):
+            self._pool.run([Job(reward, None)])
+
+    def grade(self, attempts: Iterable[Attempt]) -> list[Grade]:
+        work = [
+            (attempt, [Job(reward_for(term, attempt.task.kind), attempt) for term in self._terms])
+            for attempt in attempts
+        ]
+        self._pool.run([job for _, jobs in work for job in jobs])
+        return [self._combine(attempt, [job.grade for job in jobs if job.grade]) for attempt, jobs in work]
+
+    def _combine(self, attempt: Attempt, parts: list[Grade]) -> Grade:
+        cfg, main = self._cfg, parts[0]
+        total = sum(term.weight * part.reward for term, part in zip(self._terms, parts, strict=True))
+        correct = main.reward >= cfg.correct_at
+        verdict: Verdict = "passed" if correct else "wrong" if main.verdict == "passed" else main.verdict
+        detail = json.loads(main.detail or "{}")
+        # With a term unknown the sum is unknown, and a penalty must not be escaped by stalling it.
+        unfinished = [part for part in parts if part.verdict == "grader_error"] or [
+            part for part in parts if part.verdict == "timeout" and part.reward == 0
+        ]
+        if unfinished:
+            total, correct, verdict = 0.0, False, unfinished[0].verdict
+            detail = json.loads(unfinished[0].detail or "{}")
+        if len(parts) > 1:
+            detail["terms"] = [
+                {"name": term.reward.rpartition(":")[2], "weight": term.weight, "reward": part.reward}
+                for term, part in zip(self._terms, parts, strict=True)
+            ]
+        if cfg.jitter and self._terms[0].is_built_in:
+            total += cfg.jitter * derive_seed("jitter", attempt.task.id, attempt.text) / 2**63
+        if attempt.truncated:
+            total -= cfg.truncation_penalty
+        return Grade(
+            reward=cfg.scale * total + cfg.shift,
+            correct=correct,
+            verdict=verdict,
+            answer=main.answer,
+            detail=json.dumps(detail) if detail else None,
+        )
+
+
+def reward_for(term: Term, kind: Kind) -> str:
+    return _AUTO[kind] if term.reward == "auto" else term.reward
+
+
+def usable_cpus() -> int:
+    # Without task affinity or cgroups, Slurm leaves all of a node's CPUs in view.
+    allowed, granted = len(os.sched_getaffinity(0)), os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return max(1, min(allowed, int(granted))) if granted.isdigit() else allowed
+
+
+def check_grader_errors(grades: Sequence[Grade], cfg: RewardConfig) -> None:
+    errors = [grade for grade in grades if grade.verdict == "grader_error"]
+    if len(errors) > cfg.max_error_share * len(grades):
+        first = json.loads(errors[0].detail or "{}").get("error")
+        raise RlxError(
+            f"The reward failed on {len(errors)} of {len(grades)} completions, more than "
+            f"reward.max_error_share={cfg.max_error_share} allows. Correct the reward or the data. "
+            f"The first error: {first}"
+        )

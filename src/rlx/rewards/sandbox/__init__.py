@@ -1,0 +1,1 @@
+"""Runs untrusted programs, confined by what the kernel offers an ordinary user."""

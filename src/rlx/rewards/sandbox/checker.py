@@ -1,0 +1,125 @@
+"""Runs a task's tests in a process of their own, which alone holds the expected values and gives verdicts.
+
+It is confined like a program, since tests are code from a dataset and handle what a program returns.
+"""
+
+import builtins
+import marshal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from types import CodeType
+from typing import Any
+
+from rlx.rewards import wire
+from rlx.rewards.sandbox.channel import Broken, Channel, Operations, describe
+
+# Names that tests use without importing them. They are the library's, whatever the program calls so.
+LIBRARY_NAMES = {
+    **dict.fromkeys(["Counter", "OrderedDict", "defaultdict", "deque"], "collections"),
+    **dict.fromkeys(["inf", "isclose", "pi"], "math"),
+    "Decimal": "decimal",
+    "Fraction": "fractions",
+    "deepcopy": "copy",
+}
+MODULE_NAMES = {name: name for name in (*sys.stdlib_module_names, "numpy")} | {"np": "numpy"}
+
+# What either side may do with the other's objects.
+SAFE_OPERATIONS: Operations = {
+    "call": lambda function, keywords, *arguments: function(*arguments, **dict(keywords)),
+    **{function.__name__: function for function in (bool, float, int, iter, len, next, repr, str)},
+}
+_MODULE = "rlx_tests"
+
+
+class _Names(dict[str, Any]):
+    """The tests' built-ins. A name that nothing trusted defines is the program's."""
+
+    def __init__(self, channel: Channel, subjects: Sequence[str]) -> None:
+        super().__init__(vars(builtins))
+        self._channel, self._subjects = channel, subjects
+        for name in subjects:
+            self.pop(name, None)
+
+    def __missing__(self, name: str) -> object:
+        if name not in self._subjects:
+            if name in LIBRARY_NAMES:
+                return getattr(import_module(LIBRARY_NAMES[name]), name)
+            if name in MODULE_NAMES:
+                return import_module(MODULE_NAMES[name])
+        return self._channel.ask("look_up", name)
+
+
+def run(
+    link: int,
+    fd: int,
+    given: Sequence[CodeType],
+    subjects: Sequence[str],
+    tests: Sequence[tuple[Sequence[CodeType], Sequence[CodeType]]],
+    first: int,
+    max_bytes: int,
+) -> None:
+    """Reports (verdict, error, whether it is the last report) on loading, then on each test from `first`.
+    The verdict is None when the program has gone: only our parent can tell why."""
+    operations: Operations = {
+        **SAFE_OPERATIONS,
+        "getattr": lambda value, name: getattr(_exposed(value, name), name),
+        "setattr": lambda value, name, new: setattr(_exposed(value, name), name, new),
+        "fields": lambda value: (),
+    }
+    channel = Channel(fd, operations, max_bytes, trusted=True)
+    module = sys.modules[_MODULE] = type(sys)(_MODULE)
+    namespace = vars(module)
+
+    def report(verdict: str | None, error: str | None) -> None:
+        wire.send(link, marshal.dumps((None if channel.closed else verdict, error, bool(channel.broken))))
+
+    try:
+        namespace["__builtins__"] = _Names(channel, subjects)
+        for piece in given:
+            exec(piece, namespace)
+    except Exception as error:
+        report("grader_error", f"the task's starter code raised {describe(error)}")
+        return
+    for name in subjects:
+        namespace.pop(name, None)
+
+    verdict, message = _attempt([_LOAD], {"channel": channel}, channel)
+    report(verdict, message)
+    if verdict != "passed":
+        return
+    for number, (preparation, body) in enumerate(tests):
+        if number < first:
+            # A fresh process after a crash. Later tests may need what these steps define.
+            _attempt(preparation, namespace, channel)
+        else:
+            report(*_attempt([*preparation, *body], namespace, channel))
+
+
+_LOAD = compile("channel.ask('load')", "<load>", "exec")
+
+
+def _attempt(
+    steps: Sequence[CodeType], namespace: dict[str, Any], channel: Channel
+) -> tuple[str, str | None]:
+    verdict, message = "passed", None
+    try:
+        for step in steps:
+            exec(step, namespace)
+    except Broken as error:
+        verdict, message = "error", str(error)
+    except Exception as error:
+        if "from_other_side" in vars(error):
+            verdict, message = "error", vars(error)["from_other_side"]
+        else:
+            # An answer of the wrong type raises all sorts of errors in a test, but not this one.
+            verdict, message = "grader_error" if isinstance(error, ImportError) else "wrong", describe(error)
+    return ("error", str(channel.broken)) if channel.broken else (verdict, message)
+
+
+def _exposed(value: object, name: str) -> object:
+    """A program may use the public attributes of the tests' own classes, such as a tree's nodes. Those of
+    functions, generators and frames would lead it to the expected values."""
+    if type(value).__module__ != _MODULE or name.startswith("_"):
+        raise AttributeError(f"{type(value).__name__!r} object has no attribute {name!r}")
+    return value
