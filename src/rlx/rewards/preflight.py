@@ -50,8 +50,9 @@ def _try_the_sandbox(cfg: RewardConfig) -> list[str]:
         (grade,) = grader.grade([Attempt(task, "", _PROBE, [], [], False)])
     if not grade.correct:
         detail = json.loads(grade.detail or "{}")
+        error = detail.get("tests", [detail])[0]["error"]
         raise RlxError(
-            f"A correct program that imports numpy fails in the sandbox: {detail.get('tests', [detail])[0]['error']}. "
+            f"A correct program that imports numpy fails in the sandbox: {error}. "
             "If a library is missing, add its folder to reward.sandbox.readable. "
             "If memory is short, raise reward.sandbox.memory_mb."
         )

@@ -69,8 +69,7 @@ def _blocks(text: str, starter: str) -> list[str]:
     """The Python fences, or else the text without the prose around it."""
     if _CODE_LINE.search(text) and _compiles(text):
         return [text]
-    outside, *rest = _sections(text)
-    label, before_fences = outside
+    (_, before_fences), *rest = _sections(text)
     bare = _without_prose(before_fences, starter)
     if rest and rest[0][0] == "" and len(rest) % 2 == 1 and bare and not _CODE_LINE.search(rest[0][1]):
         # The prompt opened the fence, so the first one here closes it.

@@ -99,7 +99,7 @@ def _needs_frame(function: ast.FunctionDef) -> bool:
 def _split(statements: Sequence[Statement], subjects: set[str]) -> list[Test]:
     """A test asserts something that depends on the program, so `assert True` earns no partial credit."""
     dependent, asserting = set(subjects), set[str]()
-    tests, waiting = [], []
+    tests, waiting = list[Test](), list[CodeType]()
     for node, lines in statements:
         code = _compile(node)
         names = set(_names(code))

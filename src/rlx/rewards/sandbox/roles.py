@@ -1,4 +1,4 @@
-"""What a confined child does with its job: be a program's functions, a stdin/stdout script, or the checker."""
+"""What a confined child can be: a program's functions, a stdin/stdout script, or the checker."""
 
 import atexit
 import builtins
@@ -25,13 +25,13 @@ def play(link: int, *fds: int) -> None:
     random.seed(0)
     sys.argv = ["program.py"]
     if role == "checker":
-        checker.run(link, *fds, *job)
+        checker.run(link, fds[0], *job)
         return
     os.write(link, STARTED)
     if role == "functions":
-        _serve_functions(*fds, *job)
+        _serve_functions(fds[0], *job)
     else:
-        _run_script(link, *fds, *job)
+        _run_script(link, fds[0], fds[1], *job)
 
 
 def _serve_functions(fd: int, program: Sequence[CodeType], max_bytes: int) -> None:

@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import Any, Protocol
 
 # Subclasses come before their bases.
-_MUTABLE = {
+_MUTABLE: dict[str, type] = {
     kind.__name__: kind for kind in (list, Counter, OrderedDict, defaultdict, dict, set, deque, bytearray)
 }
 _TYPES = _MUTABLE | {
