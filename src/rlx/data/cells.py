@@ -83,6 +83,7 @@ def chat_turns(value: Any, column: str) -> list[dict[str, str]] | None:
 
 
 def _turn(item: Any, column: str) -> dict[str, str]:
+    item = structure(item, column)
     fields = lower_keys(item) if isinstance(item, dict) else {}
     role = _ROLES.get(str(fields.get("role") or fields.get("from")).strip().lower())
     content = fields.get("content", fields.get("value"))
@@ -115,6 +116,11 @@ def final_answer(worked: str) -> str | None:
             answer = worked[boxes[-1].end() : brace.start()]
             return None if is_blank(answer) else answer.strip()
     return None
+
+
+def is_bare(text: str) -> bool:
+    """Whether `text` could be an answer by itself. A run of words is taken for an explanation."""
+    return not re.search(r"\n|\b[^\W\d]{2,} +[^\W\d]{2}", text.strip())
 
 
 def boxed_solution(worked: str, answer: str) -> str:

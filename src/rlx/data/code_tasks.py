@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlx.data.cells import as_typed, lower_keys, parse_python, structure
-from rlx.data.columns import BadRow, Cells, brief
+from rlx.data.columns import BadRow, Cells, brief, plain_name
 from rlx.data.task import CodeTests
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
@@ -17,9 +17,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import,
 def read_tests(cells: Cells, question: str) -> CodeTests:
     column = cells.names["tests"]
     value = structure(cells.values["tests"], column)
-    if "test_output" in cells.names:
-        outputs = structure(cells.values.get("test_output", []), cells.names["test_output"])
-        tests = _stdio(value, outputs, column)
+    if plain_name(column) != "test_list" and "test_output" in cells.values:
+        tests = _stdio(_cases(cells, "tests"), _cases(cells, "test_output"), column)
+    elif plain_name(column) == "test_input":
+        raise BadRow(f"its {column!r} has no outputs beside it. Add them as `test_output`.")
     elif isinstance(value, str):
         tests = _from_source(value, cells, question)
     elif isinstance(value, dict):
@@ -85,7 +86,7 @@ def _from_source(source: str, cells: Cells, question: str) -> CodeTests:
         return CodeTests(check=source, entry_point=entry_point, starter=question if is_starter else "")
     preamble = next((i for i, statement in enumerate(body) if not isinstance(statement, _DEFINITIONS)), 0)
     if body and all(isinstance(statement, ast.Assert) for statement in body[preamble:]):
-        asserts = [ast.get_source_segment(source, statement) or "" for statement in body[preamble:]]
+        asserts = [_checked(ast.get_source_segment(source, node) or "", column) for node in body[preamble:]]
         return CodeTests(asserts=asserts, setup="\n".join(map(ast.unparse, body[:preamble])))
     return CodeTests(asserts=[_checked(source, column)])
 
@@ -102,6 +103,8 @@ def _checked(test: str, column: str) -> str:
     """A test that cannot fail would reward every program."""
     body = parse_python(test).body
     _require_assert(test, column)
+    if any(isinstance(node, ast.Assert) and isinstance(node.test, ast.Tuple) for node in body):
+        raise BadRow(f"{brief(test)} in {column!r} asserts a tuple, which is always true. Drop its brackets.")
     if all(isinstance(statement, _DEFINITIONS) for statement in body):
         raise BadRow(
             f"a test in {column!r} defines functions and calls none: {brief(test)}. Call them, or for "
@@ -120,6 +123,17 @@ def _refuse_calls(fields: dict[str, Any], column: str) -> None:
         raise BadRow(
             f"its {column!r} holds a function's arguments, not standard input. Write them as asserts."
         )
+
+
+def _cases(cells: Cells, part: str) -> Any:
+    cell = cells.values[part]
+    cases = structure(cell, cells.names[part])
+    if cases is not cell and not all(isinstance(case, str) for case in cases):
+        raise BadRow(
+            f"its {cells.names[part]!r} could be one case or several: {brief(cell)}. "
+            "Write a list with each case in quotes."
+        )
+    return cases
 
 
 def _stdio(inputs: Any, outputs: Any, column: str) -> CodeTests:

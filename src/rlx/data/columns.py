@@ -9,7 +9,7 @@ from typing import Any
 from rlx.data.config import ColumnsConfig
 from rlx.data.records import Row
 
-# For each part, the first of its names that a row fills is used. A dot reaches into an object.
+# For each part, the first of its names that a row has is used. A dot reaches into an object.
 USUAL_NAMES = {
     "id": ("query_id", "id", "qid", "task_id"),
     "question": (
@@ -33,6 +33,8 @@ USUAL_NAMES = {
     "input": ("input",),
     "split": ("split",),
 }
+# For other parts a blank cell is not made up for by a later name, which may mean something else.
+_ANY_FILLED = ("id", "tests", "setup")
 
 
 class BadRow(Exception):
@@ -76,8 +78,7 @@ class Columns:
         names: dict[str, str] = {}
         for part, paths in self._match(tuple(row)).items():
             filled = [(path, value) for path in paths if not is_blank(value := _follow(row, path))]
-            # A blank cell is not made up for by another column, which may mean something else. Ids are.
-            if filled and (part == "id" or filled[0][0] == paths[0]):
+            if filled and (part in _ANY_FILLED or filled[0][0] == paths[0]):
                 values[part] = filled[0][1]
                 _refuse_twins(filled)
             names[part] = ".".join(filled[0][0] if part in values else paths[0])

@@ -56,7 +56,18 @@ class ColumnsConfig:
     question: str | None = None
     answer: str | None = None
     solution: str | None = None
+    # Asserts, a `check` function, or standard inputs.
     tests: str | None = None
+    # What those inputs should print, where that has a column of its own.
+    test_output: str | None = None
+    # The name of the function to give to `check`.
+    entry_point: str | None = None
+    # A system message.
+    system: str | None = None
+    # The start of the assistant's turn.
+    prefix: str | None = None
+    # Divides a lone file into train, validation and test.
+    split: str | None = None
 
 
 @dataclass(kw_only=True)

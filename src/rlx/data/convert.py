@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import cast
 
-from rlx.data.cells import as_typed, boxed_solution, chat_turns, final_answer
+from rlx.data.cells import as_typed, boxed_solution, chat_turns, final_answer, is_bare
 from rlx.data.code_tasks import code_solution, read_tests, shown_question
 from rlx.data.columns import USUAL_NAMES, BadRow, Cells, Columns, brief, is_blank, plain_name
 from rlx.data.config import DatasetConfig
@@ -12,7 +12,7 @@ from rlx.data.layout import usual_split
 from rlx.data.records import Row
 from rlx.data.task import CodeTests, Kind, Task
 
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(\.0)?")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
 
 
@@ -98,7 +98,12 @@ class Converter:
         if kind in ("math", "text") or not self._columns.reads("tests"):
             return None
         if "tests" in cells.values:
-            return read_tests(cells, question)
+            try:
+                return read_tests(cells, question)
+            except BadRow as cause:
+                if "answer" not in cells.values:
+                    raise
+                raise BadRow(f"{cause} To grade by the answer, set {self._key}.kind=math.") from cause
         # In a file of both code and maths, a row may have an answer instead.
         if kind is None and ("tests" not in cells.names or "answer" in cells.values):
             return None
@@ -106,17 +111,16 @@ class Converter:
 
     def _answer(self, cells: Cells, solution: str | None, row: Row) -> tuple[str | None, str | None]:
         """The answer and the worked solution, either of which may be found inside the other."""
+        verbatim = self._cfg.kind == "text"
         if "answer" in cells.values:
             typed = self._typed_answer(cells)
-            marked = None if self._cfg.kind == "text" else final_answer(typed)
+            # The last box of `\boxed{1}, \boxed{2}` is only half of the answer.
+            is_list = typed.count("\\boxed") > 1 and is_bare(typed)
+            marked = None if verbatim or is_list else final_answer(typed)
             return (typed, solution) if marked is None else (marked, solution or typed)
         if solution and "answer" not in cells.names:
-            marked = None if self._cfg.kind == "text" else final_answer(solution)
-            # Several words with no mark may be an explanation, which no answer would ever equal.
-            is_bare = self._cfg.kind == "text" or not re.search(
-                r"\n|[^\W\d]{2,} +[^\W\d]{2,}", solution.strip()
-            )
-            if marked or is_bare:
+            marked = None if verbatim else final_answer(solution)
+            if marked or verbatim or is_bare(solution):
                 return marked or solution.strip(), solution
         if "answer" in cells.names or self._cfg.kind == "math":
             raise self._missing("answer", cells, row)
@@ -157,9 +161,10 @@ class Converter:
         return found
 
     def _split(self, cells: Cells, task_id: str | int) -> str | None:
-        if self._cfg.id_splits and "id" in cells.values and _WHOLE_NUMBER.fullmatch(str(task_id)):
+        number = _WHOLE_NUMBER.fullmatch(str(task_id))
+        if self._cfg.id_splits and "id" in cells.values and number:
             ranges = self._cfg.id_splits.items()
-            return next((name for name, (first, last) in ranges if first <= int(task_id) <= last), None)
+            return next((name for name, (first, last) in ranges if first <= int(number[1]) <= last), None)
         return usual_split(str(cells.values["split"])) if "split" in cells.values else None
 
 

@@ -32,6 +32,7 @@ def delimited_rows(
     quote = '"' if cfg.quoting else None
     body = chain(top[header_index + 1 :], lines)
     reader = csv.reader(body, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    shape = _Shape(header, delimiter)
     while True:
         lines.start_row(header_index + 2 + reader.line_num)
         try:
@@ -45,7 +46,7 @@ def delimited_rows(
             ) from error
         # Files joined by `cat` repeat their header.
         if any(cells) and cells != header:
-            yield lines.place, _row(header, cells, delimiter, lines.place)
+            yield lines.place, shape.row(cells, lines.place)
 
 
 class _Lines:
@@ -80,17 +81,23 @@ class _Lines:
 def _find_header(
     top: list[str], text: Text, cfg: DatasetConfig, columns: Columns
 ) -> tuple[int, str, list[str]]:
-    """The first line that names a question column and something else, or else only a question column."""
+    """The first line that names a question column and another part of a task, or else only the former."""
     by_suffix = "\t" if ".tsv" in text.path.name.lower() else ","
-    found = []
-    for index, line in enumerate(top):
-        for delimiter in cfg.delimiter or by_suffix + _DELIMITERS:
+    sure, unsure = [], []
+    for delimiter in dict.fromkeys(cfg.delimiter or by_suffix + _DELIMITERS):
+        widest = 0
+        for index, line in enumerate(top):
             split = csv.reader([line[:_LONGEST_HEADER]], delimiter=delimiter, skipinitialspace=True)
-            header = [_clean(cell) for cell in next(split)]
-            if "question" in columns.parts_among(header):
-                known = sum(bool(columns.parts_among([name])) for name in header)
-                found.append((index, delimiter, header, known))
-    if not found:
+            cells = [_clean(cell) for cell in next(split)]
+            parts = columns.parts_among(cells)
+            filled = sum(map(bool, cells))
+            if "question" in parts and parts - {"question", "input"}:
+                sure.append((index, delimiter, cells))
+            # Below a line as wide as itself, it may be a row that happens to say `text` or `problem`.
+            elif "question" in parts and (widest < filled or widest == 1):
+                unsure.append((index, delimiter, cells))
+            widest = max(widest, filled)
+    if not (sure or unsure):
         first = next(line.strip() for line in top if line.strip())
         wanted = columns.chosen.get("question") or ", ".join(USUAL_NAMES["question"])
         raise RlxError(
@@ -98,7 +105,7 @@ def _find_header(
             f"{brief(first)}. Add a header, or set {columns.key}.columns.question=NAME "
             f"and, for an unusual separator, {columns.key}.delimiter."
         )
-    index, delimiter, header, _ = max(found, key=lambda match: (match[3] > 1, -match[0], match[3]))
+    index, delimiter, header = min(sure or unsure, key=lambda found: found[0])
     [(name, count)] = Counter(filter(None, header)).most_common(1)
     if count > 1:
         raise RlxError(f"{text.path}, line {index + 1}: {count} columns are named {name!r}. Rename them.")
@@ -115,12 +122,24 @@ def _clean(cell: str) -> str:
     return formula[1] if formula else cell
 
 
-def _row(header: list[str], cells: list[str], delimiter: str, place: str) -> Row:
-    width = max(index for index, name in enumerate(header) if name) + 1
-    if len(cells) < width or any(cells[width:]):
-        remedy = "Complete or remove it" if len(cells) < width else f"Quote cells that contain {delimiter!r}"
+class _Shape:
+    """Holds every row to one width, since a missing or extra separator shifts cells into other columns."""
+
+    def __init__(self, header: list[str], delimiter: str) -> None:
+        self._header = header
+        self._named = max(index for index, name in enumerate(header) if name) + 1
+        self._advice = f"Complete the row, and quote cells that contain {delimiter!r}."
+        # Some writers end every row with a separator, but not the header.
+        self._first: tuple[int, str] | None = None
+
+    def row(self, cells: list[str], place: str) -> Row:
+        width, first_place = self._first = self._first or (len(cells), place)
+        if len(cells) < self._named or any(cells[self._named :]):
+            expected = f"the header names {self._named}"
+        elif len(cells) != width:
+            expected = f"{first_place} has {width}"
+        else:
+            return {name: cell for name, cell in zip(self._header, cells, strict=False) if name}
         raise RlxError(
-            f"{place}: the header has {width} columns, but this row has {len(cells)}: "
-            f"{brief(cells)}. {remedy}."
+            f"{place}: the row has {len(cells)} cells, but {expected}: {brief(cells)}. {self._advice}"
         )
-    return {name: cell for name, cell in zip(header, cells, strict=False) if name}

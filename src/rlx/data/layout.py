@@ -40,7 +40,7 @@ def find_splits(names: list[str], fetch: Callable[[str], Path], subset: str | No
         return _from_card(_choose_config(configs, subset, key), data, key)
     # A named set's subset is moot in a flat copy of its files.
     within = [name for name in data if name.startswith(f"{subset}/")] if subset else []
-    if subset and not within and len(tops := _subset_folders(data)) > 0:
+    if subset and not within and (tops := _subset_folders(data)):
         raise RlxError(f"{key}.subset={subset} is not one of the dataset's subsets: {', '.join(tops)}.")
     return _from_names(within or data, key)
 
@@ -123,8 +123,9 @@ def _from_names(data: list[str], key: str) -> Splits:
     splits: Splits = {}
     for name in data:
         splits.setdefault(_split_of(name), []).append(name)
-    if len(splits) > 1 and UNNAMED in splits:
-        splits["other"] = splits.pop(UNNAMED)
+    # As on the hub, files such as `metadata.json` beside named splits are not data.
+    if len(splits) > 1:
+        splits.pop(UNNAMED, None)
     for files in splits.values():
         if len({format_suffix(name) for name in files}) > 1:
             raise RlxError(

@@ -1,6 +1,7 @@
 """A source's rows as checked tasks."""
 
 import os
+import re
 from collections.abc import Collection, Iterator
 
 from rlx.data.columns import BadRow
@@ -10,6 +11,10 @@ from rlx.data.ledger import Ledger, open_ledger
 from rlx.data.source import Source, open_source
 from rlx.data.task import Task
 from rlx.errors import RlxError
+
+_MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
+# What spreadsheets make of 1/2, of a long number and, in much of the world, of 0.5.
+_MANGLED = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d|\d[.,]\d+E\+\d+|-?(0,\d+|\d+,(\d\d?|\d{{4,}}))")
 
 
 def all_tasks(cfg: DatasetConfig) -> Iterator[Task]:
@@ -28,6 +33,8 @@ class Reader:
         self._first_reading: Reading | None = None
         self._first_skipped: str | None = None
         self._skipped = 0
+        self._first_mangled: str | None = None
+        self._mangled = 0
         # The first row that has an answer or tests (True), and the first that has neither (False).
         self._first_by_gradable: dict[bool, str] = {}
 
@@ -49,6 +56,7 @@ class Reader:
                         self._skip(place, cause)
                         continue
                     self._check_id(ids, "" if ids_span_splits else split, reading.task.id, place)
+                    self._notice_mangled(reading.task.answer, place)
                     self._first_reading = self._first_reading or reading
                     yield split, reading
         if self._first_reading is None:
@@ -63,6 +71,12 @@ class Reader:
         others = [column for column in first.task.row if column not in first.columns.values()]
         unseen = f" The model does not see {', '.join(map(repr, others))}." if others else ""
         notes = [f"{source.label}: {first.task.kind} tasks, with {parts}.{unseen}"]
+        if self._mangled:
+            notes.append(
+                f"Check {self._mangled:,} answers that a spreadsheet may have rewritten as a date, a rounded "
+                "number or with a decimal comma. They are graded as typed. "
+                f"The first is {self._first_mangled}."
+            )
         if self._skipped:
             notes.append(f"Left out {self._skipped:,} bad rows. The first is {self._first_skipped}")
         return notes
@@ -75,6 +89,11 @@ class Reader:
             raise RlxError(f"{place}: {cause}{hint}") from cause
         self._skipped += 1
         self._first_skipped = self._first_skipped or f"{place}: {cause}"
+
+    def _notice_mangled(self, answer: str | None, place: str) -> None:
+        if answer and _MANGLED.fullmatch(answer):
+            self._mangled += 1
+            self._first_mangled = self._first_mangled or f"{answer!r} at {place}"
 
     def _check_gradable(self, task: Task, place: str) -> None:
         """A file may have no answers at all, but one with a few missing is damaged."""

@@ -45,22 +45,22 @@ def select(source: Source, roles: list[Role], folder: Path) -> Iterator[tuple[di
         role: SplitChoice.parse(getattr(source.cfg, f"{role}_split"), f"{source.key}.{role}_split")
         for role in roles
     }
-    splits: dict[Role, str | None]
     if source.has_splits:
-        splits = dict(named := _choose_splits(source, choices, source.splits))
-        readings = reader.read(set(named.values()))
+        named = _choose_splits(source, choices, source.splits)
+        read = set(named.values())
+        readings = reader.read(read)
     else:
-        readings = ((reading.split or "other", reading) for _, reading in reader.read(source.splits))
+        named = {}
+        read = set(source.splits)
+        readings = ((reading.split or "other", reading) for _, reading in reader.read(read))
     with open_spool(readings, folder) as spool:
-        notes = reader.notes()
-        if not source.has_splits:
-            splits = dict.fromkeys(roles)
-            if _divides_itself(spool.counts, choices):
-                splits = dict(_choose_splits(source, choices, list(spool.counts)))
-                sizes = ", ".join(f"{split} {count:,}" for split, count in spool.counts.items())
-                notes.append(f"{source.label}: its rows fall into the splits {sizes}.")
-        parts = {role: _part(source, spool, role, splits[role], choices[role]) for role in roles}
-        if len(roles) == 2 and splits["train"] == splits["eval"]:
+        notes = source.notes(read) + reader.notes()
+        if not source.has_splits and _divides_itself(spool.counts, choices):
+            named = _choose_splits(source, choices, list(spool.counts))
+            sizes = ", ".join(f"{split} {count:,}" for split, count in spool.counts.items())
+            notes.append(f"{source.label}: its rows fall into the splits {sizes}.")
+        parts = {role: _part(source, spool, role, named.get(role), choices[role]) for role in roles}
+        if len(roles) == 2 and parts["train"].split == parts["eval"].split:
             parts = _share(source, parts["train"], parts["eval"], choices)
         yield parts, notes
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -51,6 +51,15 @@ class Source:
         for name in self.files[split]:
             yield from read_rows(self.fetch(name), self.cfg, self.key)
 
+    def notes(self, splits: Collection[str]) -> list[str]:
+        """Which of a folder's or repository's files `splits` came from."""
+        names = [name for split in self.splits if split in splits for name in self.files[split]]
+        # A lone file needs no listing.
+        if not names or self.fetch is Path:
+            return []
+        more = f" and {len(names) - 4:,} more files" if len(names) > 4 else ""
+        return [f"{self.label}: read {', '.join(names[:4])}{more}."]
+
     def digest(self) -> str | None:
         """A hash of local data that does not depend on where it lies."""
         if self.cfg.generated or self.commit:
@@ -94,7 +103,8 @@ def open_source(cfg: DatasetConfig, key: str) -> Source:
 def _looks_like_hub_id(path: str) -> bool:
     if not _HUB_ID.fullmatch(path) or format_suffix(path) in _FILE_SUFFIXES or path.endswith(".gz"):
         return False
-    return not Path(path).parent.exists()
+    owner = Path(path).parent
+    return owner.name not in ("data", "datasets") and not owner.exists()
 
 
 def _repository(

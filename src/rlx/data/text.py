@@ -69,18 +69,25 @@ class Text:
         return self._checked(self._file.readline(size))
 
     def _checked(self, text: str) -> str:
-        for mark in (_BAD_BYTE, "\0"):
-            if mark in text:
-                line = self._line + text.count("\n", 0, text.index(mark))
-                setting = self._encoding_setting
-                # Legacy encodings cannot be told apart, and a wrong guess would garble questions silently.
-                other = f", or name its encoding, such as {setting}=cp1252 (Excel on Windows)"
-                raise RlxError(
-                    f"{self.path}, line {line}: this is not {self._file.encoding} text. "
-                    f"Save the file with the UTF-8 encoding{other if setting else ''}."
-                )
+        if _BAD_BYTE in text:
+            # Legacy encodings cannot be told apart, and a wrong guess would garble questions silently.
+            setting = self._encoding_setting
+            other = f", or name its encoding, such as {setting}=cp1252 (Excel on Windows)" if setting else ""
+            raise RlxError(
+                f"{self._place(text, _BAD_BYTE)}: this is not {self._file.encoding} text. "
+                f"Save the file with the UTF-8 encoding{other}."
+            )
+        if "\0" in text:
+            place = self._place(text, "\0")
+            raise RlxError(
+                f"{place}: a NUL character, which text does not have. Save the file as UTF-8 text."
+            )
         self._line += text.count("\n")
         return text
+
+    def _place(self, text: str, mark: str) -> str:
+        line = self._line + text.count("\n", 0, text.index(mark))
+        return f"{self.path}, line {line}"
 
 
 @contextmanager
