@@ -133,8 +133,8 @@ def test_a_refusal_names_the_file_the_row_and_the_cause(data, name):
 
 
 def test_settings_read_what_is_not_guessed(data):
-    legacy = data.write("a.csv", "question:answer\nДлина?:1\n".encode("cp1251"))
-    assert pairs(data.tasks(legacy, encoding="cp1251", delimiter=":")) == [("Длина?", "1")]
+    legacy = data.write("a.csv", "question:answer\nИмя?:1\n".encode("cp1251"))
+    assert pairs(data.tasks(legacy, encoding="cp1251", delimiter=":")) == [("Имя?", "1")]
     raw = data.write("b.tsv", 'question\tanswer\n"Up" has how many letters?\t2\n')
     assert "dataset.quoting=false" in data.refusal(raw)
     assert pairs(data.tasks(raw, quoting=False)) == [('"Up" has how many letters?', "2")]

@@ -110,6 +110,13 @@ def test_ids_may_restart_in_each_split_except_when_scoring(data):
         data.tasks(data.folder / "set")
 
 
+def test_a_split_may_be_a_linked_folder(data):
+    data.write("set/train/a.jsonl", data.sums(5))
+    (data.folder / "set/test").symlink_to(data.write("elsewhere/a.jsonl", data.sums(2, start=5)).parent)
+    summary = data.export(data.folder / "set").summary
+    assert (summary.train, summary.eval) == (5, 2)
+
+
 def test_unclear_folders_are_refused(data):
     assert "holds no JSON" in data.refusal(data.write("empty/notes.md", "").parent)
     data.write("copies/a.jsonl", data.sums(2))

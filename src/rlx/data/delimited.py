@@ -25,7 +25,11 @@ def delimited_rows(
 ) -> Iterator[tuple[str, Row]]:
     csv.field_size_limit(max(csv.field_size_limit(), limit.characters + 1))
     lines = _Lines(text, limit)
-    top = list(islice(lines, _LINES_SEARCHED_FOR_HEADER))
+    top = []
+    for line in islice(lines, _LINES_SEARCHED_FOR_HEADER):
+        top.append(line)
+        if len(line) > _LONGEST_HEADER:
+            break
     if not any(line.strip() for line in top):
         return
     header_index, delimiter, header = _find_header(top, text, cfg, columns)

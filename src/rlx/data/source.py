@@ -1,6 +1,7 @@
 """Where a dataset's rows come from: a file, a folder, the hub or the generator."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -83,8 +84,7 @@ def open_source(cfg: DatasetConfig, key: str) -> Source:
         if path.is_file():
             return Source(cfg, key, {UNNAMED: [str(path)]})
         if path.is_dir():
-            names = [file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir()]
-            return _repository(cfg, key, names, path.joinpath)
+            return _repository(cfg, key, _files_under(path), path.joinpath)
         is_hub_id = _looks_like_hub_id(cfg.path)
     except OSError as error:
         raise RlxError(f"Cannot read {key}.path={cfg.path}: {error.strerror}.") from error
@@ -98,6 +98,18 @@ def open_source(cfg: DatasetConfig, key: str) -> Source:
 
     hub = HubRepository(cfg.path, cfg.revision, key)
     return _repository(cfg, key, hub.names, hub.fetch, hub.commit)
+
+
+def _files_under(folder: Path) -> list[str]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    # `rglob` would silently pass over linked and unreadable folders.
+    names: list[str] = []
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
+    return names
 
 
 def _looks_like_hub_id(path: str) -> bool:
