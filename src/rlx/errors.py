@@ -7,6 +7,10 @@ class RlxError(Exception):
     """A failure with a known cause. Its message names the cause and the remedy, and needs no traceback."""
 
 
+class Stopped(RlxError):
+    """A signal stopped a run, and its progress is kept."""
+
+
 def require(holds: object, key: str, value: object, expected: str) -> None:
     """Refuse the setting `key=value` unless `holds`."""
     if not holds:

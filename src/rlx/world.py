@@ -1,9 +1,10 @@
 """The ranks that work on a stage together."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import compress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -46,6 +47,11 @@ class World:
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         return items[self.rank :: self.size]
+
+    def select(self, items: Sequence[T], wanted: Callable[[T], bool]) -> list[T]:
+        """The items that the leader wants. Ranks on other nodes may see other files, and must still agree."""
+        chosen = self.broadcast([wanted(item) for item in items] if self.leads else [])
+        return list(compress(items, chosen))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order, on every rank."""

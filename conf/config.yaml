@@ -1,0 +1,41 @@
+# Later entries win. Every setting and its default is in the schema: docs/settings.md lists them.
+defaults:
+  - schema
+  - _self_
+  - launcher: auto
+  - trainer: tracerl
+  - reward: auto
+  - dataset: mbpp
+  - optional dataset@eval.dataset: null
+  - model: sdar
+  - site
+  - experiment: null
+  - override hydra/launcher: rlx
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  # The run directory is the only record, so Hydra writes none of its own.
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${runs_dir}/.sweep-${now:%Y%m%d-%H%M%S-%f}
+  job:
+    name: rlx
+  help:
+    app_name: rlx
+    template: |
+      Launch a run, or with -m a sweep:
+
+        python launch.py [-m] KEY=VALUE ...        (installed: rlx launch)
+
+        python launch.py experiment=quickstart
+        python launch.py -m model=sdar,trado dataset=mbpp launcher.dry_run=true
+
+      == Choices ==
+      $APP_CONFIG_GROUPS
+      == Settings ==
+      Change any of these with KEY=VALUE, such as rollout.tasks=64. --hydra-help has Hydra's flags.
+
+      $CONFIG

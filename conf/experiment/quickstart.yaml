@@ -1,0 +1,38 @@
+# @package _global_
+# A tiny SDAR model learns to sort seven digits: a supervised warm start, then TraceRL. For two CPU cores.
+defaults:
+  - override /model: sdar
+  - override /dataset: toy
+  - override /launcher: local
+
+epochs: 30
+
+model:
+  path: null
+  tiny: {hidden_size: 128, layers: 4, mlp_size: 512, heads: 4, kv_heads: 4}
+  prompt: {format: raw}
+
+warm_start: {steps: 2000, batch_size: 32, lr: 1.0e-3, target_accuracy: 0.4}
+
+decoding:
+  max_new_tokens: 8
+  strategy: low_confidence_static
+
+rollout: {tasks: 32, group_size: 8, shards: 1, concurrency: 256}
+
+trainer:
+  lr: 1.0e-4
+  steps_per_epoch: 2
+
+eval:
+  every: 5
+  samples: 1
+  variants:
+    dynamic: null
+    static: null
+    greedy: {temperature: 0.0}
+
+launcher:
+  cpus_per_task: 1
+  gpus_per_node: 0
+  train: {gpus_per_node: null}

@@ -1,0 +1,2 @@
+# This machine, with a resident rank for each GPU.
+kind: local

@@ -1,0 +1,88 @@
+"""The Hydra application behind `python launch.py` and `rlx launch`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.errors import HydraException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from rlx.cli.reporting import reporting_errors, start_logging
+from rlx.config.compose import conf_dir, explain_hydra, register
+from rlx.config.secrets import hide
+from rlx.errors import RlxError
+
+
+def main() -> None:
+    with reporting_errors():
+        register()
+        # Hydra then lets errors through, to be reported as all of rlx's are.
+        os.environ["HYDRA_FULL_ERROR"] = "1"
+        try:
+            hydra.main(config_path=str(conf_dir()), config_name="config", version_base="1.3")(launch_one)()
+        except (HydraException, OmegaConfBaseException) as error:
+            raise RlxError(explain_hydra(error)) from error
+
+
+def launch_one(tree: DictConfig) -> object:
+    """Hydra's task: a run without -m, or one run inside a job of another Hydra launcher."""
+    from rlx.cli.sweep import launch_sweep
+
+    start_logging()
+    if HydraConfig.get().mode == RunMode.RUN:
+        # Exits here, since Hydra would print the whole command line, with any secret in it.
+        with reporting_errors():
+            return _unless_failed(*launch_sweep([tree], [""]))
+    return _unless_failed(*launch_sweep([tree], [""]))
+
+
+def _unless_failed(result: object) -> object:
+    if isinstance(result, RlxError):
+        raise result
+    return result
+
+
+def launch_many(context: HydraContext, sweep: DictConfig, batch: Sequence[Sequence[str]]) -> list[JobReturn]:
+    """The launcher plugin's work: a batch of -m's runs."""
+    from rlx.cli.sweep import launch_sweep
+
+    start_logging()
+    plain_sweep = str(sweep.hydra.sweeper._target_).endswith("BasicSweeper")
+    _clear_sweep_folder(Path(sweep.hydra.sweep.dir), keep=not plain_sweep)
+    trees = [context.config_loader.load_sweep_config(sweep, list(overrides)) for overrides in batch]
+    shared = set(batch[0]).intersection(*batch[1:])
+    labels = [hide(" ".join(item for item in overrides if item not in shared)) for overrides in batch]
+    results = launch_sweep([_without_hydra(tree) for tree in trees], labels, needs_scores=not plain_sweep)
+
+    failures = [result for result in results if isinstance(result, RlxError)]
+    if failures and plain_sweep:
+        raise RlxError("\n".join(map(str, failures)))
+    return [
+        JobReturn(
+            overrides=[hide(item) for item in overrides],
+            status=JobStatus.FAILED if isinstance(result, RlxError) else JobStatus.COMPLETED,
+            _return_value=result,
+        )
+        for overrides, result in zip(batch, results, strict=True)
+    ]
+
+
+def _without_hydra(tree: DictConfig) -> DictConfig:
+    HydraConfig.instance().set_config(tree)
+    with open_dict(tree):
+        del tree["hydra"]
+    return tree
+
+
+def _clear_sweep_folder(folder: Path, keep: bool) -> None:
+    """Hydra saves the command line there, secrets included. Each run has its own record."""
+    (folder / "multirun.yaml").unlink(missing_ok=True)
+    if keep:
+        folder.mkdir(parents=True, exist_ok=True)
+    elif folder.is_dir() and not any(folder.iterdir()):
+        folder.rmdir()

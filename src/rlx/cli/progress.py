@@ -1,0 +1,66 @@
+"""Live progress on standard error: a line for each result, and on a terminal a bar for each run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from rlx.runs.launch import Launch
+from rlx.runs.metrics import Report, report
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bars = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    if console.is_terminal:
+        with bars:
+            yield bars
+    else:
+        yield bars
+
+
+class RunProgress:
+    def __init__(self, launch: Launch, bars: Progress, named: bool) -> None:
+        self.run, self.bars = launch.run, bars
+        self.epochs, self.total = launch.cfg.epochs, len(launch.graph.stages)
+        self.prefix = f"{launch.run.name}: " if named else ""
+        self.left = list(dict.fromkeys(unit.stage for unit in launch.pending()))
+        self.bar = bars.add_task("", total=self.total)
+
+    def show(self) -> None:
+        # Only stages whose inputs are there can have finished.
+        waiting = set(self.left)
+        for stage in list(self.left):
+            if waiting.isdisjoint(stage.needs) and all(map(self.run.published, stage.units)):
+                waiting.remove(stage)
+                self.left.remove(stage)
+                if found := report(self.run, stage):
+                    self.bars.console.print(self.prefix + describe(found, self.epochs))
+        doing = str(self.left[0]) if self.left else "finishing"
+        self.bars.update(self.bar, completed=self.total - len(self.left), description=self.prefix + doing)
+
+
+def describe(found: Report, epochs: int) -> str:
+    values, epoch = found.values, f"epoch {found.stage.epoch}/{epochs}"
+    if found.stage.name == "prepare":
+        dropped = sum(value for key, value in values.items() if key.endswith("_dropped"))
+        return "prepared" + (f"; {dropped} tasks were dropped for over-long prompts" if dropped else "")
+    if found.stage.evaluates:
+        scores = [
+            f"{key.split('/')[1]} {value:.1%}" for key, value in values.items() if key.endswith("/accuracy")
+        ]
+        return f"{epoch}  evaluation: {', '.join(scores)}"
+    if found.stage.epoch == 0:
+        return f"warm start: {values['warm_start/steps']:.0f} steps, loss {values['warm_start/loss']:.3f}"
+    line = f"{epoch}  reward {values['train/reward']:.3f}  accuracy {values['train/accuracy']:.1%}"
+    if not values["train/steps"]:
+        return f"{line}  no learning signal, so the weights are unchanged"
+    return f"{line}  loss {values['train/loss']:.3g}  gradient norm {values['train/grad_norm']:.3g}"

@@ -1,0 +1,156 @@
+"""From composed settings to running runs. A single run is a sweep of one."""
+
+import logging
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from rlx.cli.display import print_dry_run, print_result, print_submission, print_tracking, program, quoted
+from rlx.cli.progress import RunProgress, progress_bars
+from rlx.config.convert import from_hydra
+from rlx.errors import RlxError
+from rlx.launchers.local import run_here
+from rlx.launchers.preflight import Preflight, Request, check_settings, refuse_shared_directories
+from rlx.launchers.start import begin, create_runs, queue_budget, secrets_for_jobs, slurm_details, submit_all
+from rlx.launchers.status import ENDED, status
+from rlx.runs.launch import Launch, Outcome
+from rlx.runs.metrics import scores
+from rlx.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 5
+
+
+@dataclass(frozen=True)
+class NotFinished:
+    """What Hydra gets for a run that was only planned or submitted. It is no score, and no sign of success."""
+
+    path: Path
+
+
+# The last evaluation's accuracy (None without one), or why there is none.
+Result = float | None | NotFinished | RlxError
+
+
+def launch_sweep(
+    trees: Sequence[DictConfig], labels: Sequence[str], needs_scores: bool = False
+) -> list[Result]:
+    configs, requests = [], []
+    # Settings first: a typo in the last run should not wait for the first one's download.
+    for tree, label in zip(trees, labels, strict=True):
+        with _naming(label):
+            configs.append(cfg := from_hydra(tree))
+            check_settings(cfg)
+    with tempfile.TemporaryDirectory(prefix="rlx-") as scratch:
+        preflight = Preflight(Path(scratch))
+        for cfg, label in zip(configs, labels, strict=True):
+            with _naming(label):
+                requests.append(preflight.request(cfg))
+        refuse_shared_directories(requests, labels)
+        if needs_scores and any(item.launcher != "local" and not item.cfg.launcher.wait for item in requests):
+            raise RlxError("This sweeper needs each run's score. Add launcher.wait=true.")
+        return carry_out(requests)
+
+
+@contextmanager
+def _naming(label: str) -> Iterator[None]:
+    try:
+        yield
+    except RlxError as error:
+        if not label:
+            raise
+        raise RlxError(f"In the run [{label}]: {error}\nNothing was submitted.") from error
+
+
+def carry_out(requests: Sequence[Request]) -> list[Result]:
+    results: dict[Path, Result] = {request.run.path: NotFinished(request.run.path) for request in requests}
+    real = [request for request in requests if not request.cfg.launcher.dry_run]
+    queued = [request for request in real if request.launcher != "local" and not request.finished]
+    details = slurm_details(queued)
+    for request in requests:
+        if request.cfg.launcher.dry_run:
+            print_dry_run(request, queue_budget(requests))
+
+    create_runs(real, sweep=f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+    submissions = submit_all(queued, details)
+    for submission in submissions:
+        print_submission(submission)
+    if submissions and not all(request.cfg.launcher.wait for request in queued):
+        print(
+            f"Submitted, not finished. Follow a run with: {program('rlx')} status {quoted(queued[0].run.path)}"
+        )
+        print_tracking(submissions[0].launch)
+
+    for request in real:
+        with secrets_for_jobs(request.cfg):
+            if request.finished:
+                assert request.last
+                log.info("%s has finished its %d epochs already.", request.run.name, request.last.cfg.epochs)
+                Tracker(request.last).flush()
+                results[request.run.path] = _result(request.last, Outcome("completed"))
+            elif request.launcher == "local":
+                results[request.run.path] = _run_locally(request)
+    awaited = [(request, item.launch) for request, item in zip(queued, submissions, strict=True)]
+    results |= _wait([pair for pair in awaited if pair[0].cfg.launcher.wait], details)
+    return list(results.values())
+
+
+def _run_locally(request: Request) -> Result:
+    launch = begin(request)
+    log.info("Running %s on this machine.", quoted(launch.run.path))
+    with progress_bars() as bars:
+        outcome = run_here(launch, RunProgress(launch, bars, named=False).show)
+    return _result(launch, outcome)
+
+
+def _wait(awaited: Sequence[tuple[Request, Launch]], details: dict[str, int]) -> dict[Path, Result]:
+    ended: dict[Path, tuple[Launch, Outcome]] = {}
+    silent_since: dict[Path, float] = {}
+    with progress_bars() as bars:
+        left = [(request, RunProgress(launch, bars, named=len(awaited) > 1)) for request, launch in awaited]
+        try:
+            while left := [pair for pair in left if pair[0].run.path not in ended]:
+                time.sleep(_POLL_S)
+                for request, progress in left:
+                    path, now = request.run.path, status(request.run)
+                    progress.show()
+                    if now.state not in ENDED or not (now.launch and now.outcome):
+                        silent_since.pop(path, None)
+                    elif now.outcome.needs_login_node:
+                        log.info("Compute nodes cannot submit, so the next jobs are submitted from here.")
+                        submit_all([replace(request, last=now.launch)], details)
+                    elif now.launch.outcome() or _overdue(silent_since, request):
+                        ended[path] = now.launch, now.outcome
+        except KeyboardInterrupt:
+            log.warning("No longer waiting. The jobs go on; `rlx cancel RUN` stops them.")
+            raise
+    results = {}
+    for request, _ in awaited:
+        launch, outcome = ended[request.run.path]
+        with secrets_for_jobs(request.cfg):
+            # The login node may reach a server that compute nodes cannot.
+            launch.decide(outcome)
+            Tracker(launch).flush()
+        results[request.run.path] = _result(launch, outcome)
+    return results
+
+
+def _overdue(since: dict[Path, float], request: Request) -> bool:
+    """A job's record of the end may reach this node some time after the job has gone."""
+    first = since.setdefault(request.run.path, time.monotonic())
+    return time.monotonic() - first >= request.cfg.launcher.filesystem_wait_s
+
+
+def _result(launch: Launch, outcome: Outcome) -> Result:
+    if outcome.state != "completed":
+        rlx, run = program("rlx"), quoted(launch.run.path)
+        return RlxError(f"{launch.run.name} {outcome}\nSee: {rlx} logs {run}\nContinue: {rlx} resume {run}")
+    print_result(launch)
+    return scores(launch.run, launch.graph).get(launch.cfg.epochs)

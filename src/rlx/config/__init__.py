@@ -1,0 +1,1 @@
+"""Typed settings: their schema, their checks, and what makes two runs the same."""

@@ -1,0 +1,57 @@
+"""Tells Hydra where the configs are."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf.errors import OmegaConfBaseException
+
+from rlx.config.convert import as_text, explain, from_hydra, unknown_setting
+from rlx.config.schema import Config
+from rlx.config.secrets import hide
+from rlx.config.site import site_settings
+from rlx.errors import RlxError
+
+
+def conf_dir() -> Path:
+    """conf/ lies inside an installed package, and at the top of a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
+
+
+def register() -> None:
+    store = ConfigStore.instance()
+    store.store(name="schema", node=Config)
+    store.store(name="site", node=as_text(site_settings()))
+
+
+def compose(overrides: Sequence[str]) -> Config:
+    """The settings that a command line with these overrides gives."""
+    register()
+    try:
+        with hydra.initialize_config_dir(str(conf_dir()), version_base="1.3"):
+            return from_hydra(hydra.compose("config", list(overrides)))
+    except HydraException as error:
+        raise RlxError(explain_hydra(error)) from error
+
+
+def explain_hydra(error: Exception) -> str:
+    """Hydra's own advice for a mistyped key is to add it with a +, which is never the remedy here."""
+    text = str(error)
+    if typed := re.match(r"Could not override '([^']+)'\.", text):
+        key = typed[1]
+        if re.match(r"launcher\.(\w+\.)?(env|additional_parameters)\.|eval\.variants\.", key):
+            return f"{key} is a new entry. Add it with +{key}=VALUE."
+        return unknown_setting(key)
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    if isinstance(cause, OmegaConfBaseException) and cause.full_key:
+        return explain(cause)
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Hydra cannot parse {hide(error.override)}. "
+            "Put a value with brackets, commas, quotes or = in quotes: \"key='value'\"."
+        )
+    return hide(text.partition("Config search path:")[0].strip())

@@ -1,0 +1,1 @@
+"""The ways to run a graph: as Slurm jobs, or resident on a fixed set of ranks."""

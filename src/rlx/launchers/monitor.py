@@ -1,0 +1,108 @@
+"""The small job that follows each window: it submits the next, or records how the run ended."""
+
+import logging
+import os
+import time
+
+from rlx.errors import RlxError
+from rlx.launchers import slurm
+from rlx.launchers.ending import complete, conclude
+from rlx.launchers.job import attempts_file, start_logging
+from rlx.launchers.window import extend, monitor_label
+from rlx.plan import Unit
+from rlx.runs.directory import Run
+from rlx.runs.launch import EVERYTHING, Launch, Outcome
+from rlx.runs.publish import MANIFEST, appears, read_json
+from rlx.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+# Ends that are no fault of the job's.
+_INTERRUPTIONS = ("TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
+_QUEUE_IS_FULL = ("MaxSubmit", "job submit limit")
+_FULL_QUEUE_DELAYS_S = (10, 30, 60, 120, 240, 480)
+
+
+def run_monitor(run: str, number: int, window: int) -> None:
+    start_logging()
+    launch = Launch(Run.open(run), number)
+    appears(launch.window_file(window), launch.cfg.launcher.filesystem_wait_s)
+    try:
+        outcome = launch.outcome() or _follow(launch, window)
+    except slurm.SlurmError as error:
+        cause = (
+            f"The next jobs could not be submitted from a compute node. {error}\nNothing is lost. `rlx resume` on "
+            "a login node goes on, and launcher.wait=true does that for you; launcher=allocation submits nothing."
+        )
+        outcome = Outcome("failed", cause, log=launch.log(os.environ["SLURM_JOB_ID"]), needs_login_node=True)
+    except RlxError as error:
+        outcome = Outcome("failed", str(error), log=launch.log(os.environ["SLURM_JOB_ID"]))
+    if outcome is None:
+        Tracker(launch).flush(patience=60)
+    else:
+        log.info(
+            "The run %s", complete(launch) if outcome.state == "completed" else conclude(launch, outcome)
+        )
+
+
+def _follow(launch: Launch, window: int) -> Outcome | None:
+    """Returns the run's end, or None once more work is queued."""
+    delays = iter(_FULL_QUEUE_DELAYS_S)
+    while pending := launch.pending():
+        jobs = launch.windows()[-1]
+        others = [job for job in slurm.queue(launch.token) if job.id != os.environ["SLURM_JOB_ID"]]
+        if any(job.name.startswith(f"{monitor_label(window + 1)}:") for job in others):
+            # This monitor was requeued after it had done its work.
+            return None
+        # Jobs that an interrupted or refused submission left unrecorded.
+        slurm.cancel(job.id for job in others if job.id not in jobs.values())
+        live = {job.id for job in others if job.state != "COMPLETING"}
+        queued = {path: job_id for path, job_id in jobs.items() if job_id in live}
+
+        if lost := _lost(launch, pending, {path: jobs[path] for path in jobs.keys() - queued.keys()}):
+            for unit, work in lost:
+                if failure := _failure(launch, unit, work, jobs[work]):
+                    return failure
+            # What is still queued may depend on the lost jobs. It is submitted again with them.
+            slurm.cancel(queued.values())
+            if others:
+                time.sleep(1)
+                continue
+        if not launch.pending():
+            break
+        try:
+            log.info("Submitted %s.", extend(launch, queued))
+            return None
+        except slurm.SlurmError as error:
+            delay = next(delays, None) if any(words in str(error) for words in _QUEUE_IS_FULL) else None
+            if delay is None:
+                raise
+            log.warning("The queue is full; trying again in %d s. %s", delay, error)
+            time.sleep(delay)
+    return Outcome("completed")
+
+
+def _lost(launch: Launch, pending: list[Unit], ended: dict[str, str]) -> list[tuple[Unit, str]]:
+    """The units whose jobs ended without publishing, although their inputs were there."""
+    if EVERYTHING in ended:
+        return [(pending[0], EVERYTHING)]
+    run, lost = launch.run, []
+    for unit in pending:
+        if unit.path in ended and all(map(run.published, unit.inputs)):
+            # A job that succeeded has published, even if this node cannot see that yet.
+            succeeded = slurm.ending(ended[unit.path]) in ("COMPLETED", None)
+            if not appears(run.output(unit) / MANIFEST, launch.cfg.launcher.filesystem_wait_s * succeeded):
+                lost.append((unit, unit.path))
+    return lost
+
+
+def _failure(launch: Launch, unit: Unit, work: str, job_id: str) -> Outcome | None:
+    """None if the job was only interrupted, so that it should be submitted again."""
+    ending, file = slurm.ending(job_id), attempts_file(launch, work)
+    warned = file.exists() and read_json(file)["warned"]
+    if ending in _INTERRUPTIONS or (warned and ending != "CANCELLED"):
+        log.warning("Job %s was interrupted (%s).", job_id, ending)
+        return None
+    said = f"Slurm reports {ending}" if ending else "Slurm no longer knows it"
+    cause = f"Job {job_id} ended without a result or a last word. {said}."
+    return Outcome.failure(cause, unit.stage, launch.log(job_id))

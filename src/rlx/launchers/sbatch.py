@@ -1,0 +1,121 @@
+"""Submits jobs through submitit."""
+
+import logging
+import os
+import shlex
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import submitit
+from submitit.core.utils import FailedJobError
+
+from rlx.config.launcher import Resources
+from rlx.config.secrets import hide
+from rlx.launchers import slurm
+from rlx.runs.launch import Launch
+
+log = logging.getLogger(__name__)
+
+_RENAMED = {"timeout_min": "time", "tasks_per_node": "ntasks_per_node", "mem_gb": "mem"}
+
+
+def warning_lead_s(resources: Resources) -> int:
+    assert resources.signal_delay_s and resources.timeout_min
+    return min(resources.signal_delay_s, resources.timeout_min * 60 // 3)
+
+
+def sbatch_settings(resources: Resources) -> dict[str, Any]:
+    """Resources under the names that submitit's Slurm executor takes."""
+    given = {name: value for name, value in asdict(resources).items() if value not in (None, {}, [])}
+    if "mem_gb" in given:
+        given["mem_gb"] = f"{resources.mem_gb}GB"
+    if not resources.gpus_per_node:
+        given.pop("gpus_per_node", None)
+    # Slurm's warning comes up to a minute early, which in a short job is at once. There the job's own
+    # clock is the only warning.
+    lead = warning_lead_s(resources)
+    given["signal_delay_s"] = lead if lead >= 120 else 0
+    return {_RENAMED.get(name, name): value for name, value in given.items()}
+
+
+def submit(
+    launch: Launch,
+    label: str,
+    kind: str,
+    dependency: str,
+    function: Callable[..., None],
+    items: Sequence[Any],
+) -> list[str]:
+    """Queue `function(run, launch number, item)` for each item, as one job or one array."""
+    resources = launch.cfg.launcher.resources(kind)
+    name = f"{label}:{launch.run.name}:{launch.token}"
+    settings = sbatch_settings(resources)
+    code = shlex.quote(str(launch.path / "code"))
+    # Slurm 22.05's srun does not inherit the job's CPUs per task.
+    cpus = [f"--cpus-per-task={resources.cpus_per_task}"] if resources.cpus_per_task else []
+    settings |= {
+        "job_name": name,
+        "dependency": dependency or None,
+        # Sites that enforce keys refuse submitit's own.
+        "wckey": None,
+        "stderr_to_stdout": True,
+        "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", *cpus],
+        "setup": [*(resources.setup or []), f'export PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
+        "additional_parameters": {"kill-on-invalid-dep": "yes", "export": "ALL"}
+        | ({} if {"no-requeue", "no_requeue"} & resources.additional_parameters.keys() else {"requeue": True})
+        | resources.additional_parameters,
+    }
+    count = len(items)
+    for delay in (*slurm.RETRY_DELAYS_S, None):
+        try:
+            with _outside_any_job():
+                executor = submitit.SlurmExecutor(launch.path / "logs")
+                executor.update_parameters(**settings)
+                jobs = executor.map_array(
+                    function, [str(launch.run.path)] * count, [launch.number] * count, items
+                )
+            return [job.job_id for job in jobs]
+        except (FailedJobError, OSError, RuntimeError) as error:
+            reason = hide(_reason(error))
+            if delay is None or not slurm.is_busy(reason):
+                raise slurm.SlurmError(f"Slurm refused the {kind} job: {reason}") from error
+            log.warning("Slurm is busy; submitting again in %d s.", delay)
+            time.sleep(delay)
+            # A submission can succeed although its answer is lost.
+            slurm.cancel(job.id for job in slurm.queue(launch.token) if job.name == name)
+    raise AssertionError
+
+
+def _reason(error: BaseException) -> str:
+    lines = [line.removeprefix("sbatch: ").removeprefix("error: ") for line in str(error).splitlines()]
+    return "; ".join(filter(None, lines)) or type(error).__name__
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """Hide this job's variables from sbatch: a job that inherits them takes itself for this one."""
+    users = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "SLURM_CONF" or name.startswith("SBATCH_")
+    }
+    own = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
+    with submitit.helpers.clean_env(own if slurm.inside_job() else own[:1]), environment(users):
+        yield
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,144 @@
+"""Turns checked requests into run directories, launches and Slurm jobs."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlx.config.schema import Config
+from rlx.config.secrets import HIDDEN
+from rlx.errors import RlxError
+from rlx.launchers import slurm
+from rlx.launchers.ending import clear_queue, complete
+from rlx.launchers.preflight import Request
+from rlx.launchers.sbatch import environment
+from rlx.launchers.window import extend
+from rlx.plan import Unit
+from rlx.runs.checkpoints import rewind
+from rlx.runs.directory import Run
+from rlx.runs.launch import Launch, Outcome
+from rlx.runs.publish import AlreadyPublished, discard
+from rlx.tracking.store import create_store, store_uri
+from rlx.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
+
+# A job, the monitor that follows it, and the monitor that submits both.
+_SMALLEST_BUDGET = 3
+
+
+@dataclass(frozen=True)
+class Submission:
+    launch: Launch
+    # Job ids by label.
+    jobs: dict[str, str]
+    # The work that was left when it was submitted.
+    pending: list[Unit]
+
+
+def secrets_for_jobs(cfg: Config) -> AbstractContextManager[None]:
+    """What saved settings hide travels in the environment instead."""
+    values = cfg.launcher.env | ({"MLFLOW_TRACKING_URI": cfg.tracking.uri} if cfg.tracking.uri else {})
+    return environment({name: value for name, value in values.items() if HIDDEN not in value})
+
+
+def create_runs(requests: Sequence[Request], sweep: str) -> None:
+    for request in requests:
+        uri = store_uri(request.cfg.tracking.uri, request.run.path.parent)
+        try:
+            create_store(uri)
+            if not request.run.exists():
+                assert request.tasks
+                Run.create(request.run.path, request.cfg, request.pins, request.tasks, sweep)
+            elif not request.finished:
+                _follow_moved_files(request)
+        except AlreadyPublished as error:
+            raise RlxError(
+                f"{request.run.path} is already active: another command has just made it."
+            ) from error
+        except OSError as error:
+            raise RlxError(
+                f"Cannot write {error.filename}: {error.strerror}. Check runs_dir and tracking.uri."
+            ) from error
+
+
+def _follow_moved_files(request: Request) -> None:
+    """The contents are the same, or it would be another run. A hub model stays at its first commit."""
+    old, new = request.run.pins, request.pins
+    model = new.model if "model.path" in old.digests else old.model
+    pins = replace(old, model=model, reward_sources=old.reward_sources | new.reward_sources)
+    if pins != old:
+        request.run.repin(pins)
+
+
+def begin(request: Request, **details: Any) -> Launch:
+    """Claim the run, and put its directory in a state to continue from."""
+    if request.last and slurm.available():
+        clear_queue(request.last)
+    launch = Launch.claim(request.run, request.last, request.cfg, launcher=request.launcher, **details)
+    if request.last:
+        before, now = (each.record["code"]["digest"] for each in (request.last, launch))
+        if before != now:
+            log.info("%s continues with changed code (%s, before %s).", request.run.name, now, before)
+        if launch.pending():
+            discard(request.run.final)
+            rewind(request.run, launch.graph)
+    return launch
+
+
+def queue_budget(requests: Sequence[Request], site_limit: int | None = None) -> int:
+    """Each run's share of the queue."""
+    allowed = min(request.cfg.launcher.max_queued for request in requests)
+    limited_by = f"launcher.max_queued={allowed}"
+    if site_limit is not None and site_limit < allowed:
+        allowed, limited_by = (
+            site_limit,
+            f"this site's limits, which leave room for {max(0, site_limit)} more jobs",
+        )
+    if allowed // len(requests) < _SMALLEST_BUDGET:
+        raise RlxError(
+            f"{len(requests)} runs need {_SMALLEST_BUDGET} places in the queue each, which is more than fits in "
+            f"{limited_by}. Launch fewer at once."
+        )
+    return allowed // len(requests)
+
+
+def slurm_details(requests: Sequence[Request]) -> dict[str, int]:
+    if not requests:
+        return {}
+    limits = slurm.limits()
+    budget = queue_budget(requests, limits.queued - len(slurm.queue()))
+    return {"queue_budget": budget, "array_size": limits.array_size}
+
+
+def submit_all(requests: Sequence[Request], details: dict[str, int]) -> list[Submission]:
+    """Submit every run or, if Slurm refuses one job, none."""
+    launches: list[Launch] = []
+    submissions = []
+    try:
+        for request in requests:
+            with secrets_for_jobs(request.cfg):
+                launches.append(launch := begin(request, **details))
+                pending = launch.pending()
+                jobs = extend(launch, {}) if pending else {}
+                launch.submitted.touch()
+                if not jobs:
+                    complete(launch)
+            submissions.append(Submission(launch, jobs, pending))
+    except BaseException as error:
+        _withdraw(launches, error)
+        raise
+    return submissions
+
+
+def _withdraw(launches: Sequence[Launch], error: BaseException) -> None:
+    cause = str(error) if isinstance(error, RlxError) else type(error).__name__
+    # First, so that a job which cannot be cancelled leaves as soon as it starts.
+    for launch in launches:
+        launch.decide(Outcome("cancelled", f"the submission was withdrawn. {cause}"))
+    for launch in launches:
+        clear_queue(launch)
+        if (launch.run.path / "tracking.json").exists():
+            Tracker(launch).flush()
+        launch.closed.touch()

@@ -1,0 +1,96 @@
+"""Queues the next few epochs of a run, chained by dependencies, and a monitor to follow them."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+
+from rlx.launchers import sbatch
+from rlx.plan import Unit
+from rlx.runs.launch import EVERYTHING, Launch
+from rlx.runs.publish import write_json
+
+
+def next_window(waiting: Sequence[Unit], epochs: int, room: int) -> list[Unit]:
+    """The first of the waiting units: those of `epochs` epochs, as far as there is room in the queue."""
+    first = max(1, waiting[0].stage.epoch) if waiting else 0
+    return [unit for unit in waiting[: max(0, room)] if unit.stage.epoch < first + epochs]
+
+
+def room(budget: int) -> int:
+    """A run's share of the queue also holds the monitor that submits and the one that it submits."""
+    return budget - 2
+
+
+def extend(launch: Launch, queued: Mapping[str, str]) -> dict[str, str]:
+    """Submit what fits beside the jobs in `queued`. Returns the new jobs' ids, by label."""
+    # Imported here because these jobs come back to this function.
+    from rlx.launchers.job import run_job
+    from rlx.launchers.monitor import run_monitor
+
+    jobs, submitted = dict(queued), {}
+    waiting = [unit for unit in launch.pending() if unit.path not in queued]
+    critical: list[str] = []
+    if launch.launcher == "allocation":
+        if not queued:
+            ids = sbatch.submit(launch, "allocation", "allocation", "", run_job, [EVERYTHING])
+            jobs[EVERYTHING] = submitted["allocation"] = ids[0]
+    else:
+        units = next_window(
+            waiting, launch.cfg.launcher.window, room(launch.record["queue_budget"]) - len(queued)
+        )
+        for label, array in _arrays(units, launch.record["array_size"]):
+            stage = array[0].stage
+            parents = [jobs[source.path] for unit in array for source in unit.inputs if source.path in jobs]
+            paths = [unit.path for unit in array]
+            ids = sbatch.submit(launch, label, stage.kind, _after("afterok", parents), run_job, paths)
+            jobs |= zip(paths, ids, strict=True)
+            submitted[label] = ids[0].partition("_")[0]
+            if len(units) < len(waiting) and not stage.evaluates:
+                critical += ids
+
+    number = len(launch.windows()) + 1
+    write_json(launch.window_file(number), jobs)
+    # While there is more to submit, training does not wait for evaluations.
+    dependency = _after("afterany", critical or list(jobs.values()))
+    (submitted["monitor"],) = sbatch.submit(
+        launch, monitor_label(number), "monitor", dependency, run_monitor, [number]
+    )
+    return submitted
+
+
+def monitor_label(number: int) -> str:
+    return f"monitor-{number}"
+
+
+def _arrays(units: Sequence[Unit], size: int) -> list[tuple[str, list[Unit]]]:
+    arrays = []
+    for stage, group in groupby(units, key=lambda unit: unit.stage):
+        shards = list(group)
+        label = stage.name if stage.name == "prepare" else f"{stage.name}-{stage.epoch}"
+        for start in range(0, len(shards), size):
+            whole = len(shards) == (stage.shards or 1) <= size
+            arrays.append(
+                (label if whole else f"{label}.{shards[start].shard}", shards[start : start + size])
+            )
+    return arrays
+
+
+def _after(condition: str, job_ids: Sequence[str]) -> str:
+    arrays = dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids)
+    return ":".join([condition, *arrays]) if arrays else ""
+
+
+def count_queueing(pending: Sequence[Unit], epochs: int, budget: int) -> tuple[int, int]:
+    """How many times a run waits in the queue from start to end, and how many jobs and tasks it takes."""
+    waits = windows = done = 0
+    while done < len(pending):
+        units = next_window(pending[done : done + room(budget)], epochs, room(budget))
+        done += len(units)
+        windows += 1
+        depth: dict[Unit, int] = {}
+        for unit in units:
+            depth[unit] = 1 + max((depth.get(source, 0) for source in unit.inputs), default=0)
+        critical = [
+            level for unit, level in depth.items() if done < len(pending) and not unit.stage.evaluates
+        ]
+        waits += max(critical or depth.values()) + 1
+    return waits, len(pending) + windows

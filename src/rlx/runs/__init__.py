@@ -1,0 +1,1 @@
+"""The run directory, which is the only state of a run."""

@@ -1,0 +1,128 @@
+"""Which checkpoints stay, where a run resumes from, and its final model."""
+
+import logging
+import os
+import shutil
+
+from rlx.config.schema import Config
+from rlx.errors import RlxError
+from rlx.plan import Graph, Stage, Unit
+from rlx.runs.directory import Run
+from rlx.runs.metrics import scores
+from rlx.runs.publish import MANIFEST, clear_drafts, damage, discard, is_published, publishing, read_manifest
+
+log = logging.getLogger(__name__)
+
+_ARRAYS = ("sample", "grade", "eval_sample", "eval_grade")
+
+
+def _train(epoch: int) -> Unit:
+    return Unit(Stage("train", epoch))
+
+
+def resume_point(run: Run) -> int:
+    """The last epoch that training can continue from, or -1."""
+    damaged = None
+    for epoch in reversed(run.trained()):
+        if any(not damage(part) for part in run.saved_parts(_train(epoch + 1))):
+            return epoch
+        # The warm start hands on no optimiser state.
+        needed = [run.weights(epoch), run.state(epoch)] if epoch else [run.weights(0)]
+        if all(map(is_published, needed)):
+            problem = next(filter(None, map(damage, needed)), None)
+            if not problem and not (damaged and epoch == 0):
+                return epoch
+            damaged = damaged or problem
+    if damaged:
+        raise RlxError(
+            f"{damaged}, and there is no earlier checkpoint to go back to. Restore the file, or start a new run "
+            f"with model.path set to a weights folder that is whole, in {run.path / 'epochs'}."
+        )
+    return -1
+
+
+def rewind(run: Run, graph: Graph) -> None:
+    """Go back to the last optimiser state, and drop what came from anything lost. Nothing may be running."""
+    settled = resume_point(run)
+    for epoch in reversed(run.epochs()):
+        if epoch > settled:
+            if run.published(_train(epoch)):
+                log.warning("Epoch %d will be trained again: its optimiser state was not kept.", epoch)
+            # The stage's own output goes first, because it is what vouches for the other two.
+            for folder in (run.output(_train(epoch)), run.state(epoch), run.weights(epoch)):
+                discard(folder)
+        for parent in (run.epoch(epoch), *(run.epoch(epoch) / name for name in _ARRAYS)):
+            clear_drafts(parent)
+    clear_drafts(run.path)
+    while _discard_damaged_inputs(run, graph):
+        pass
+    for epoch in run.epochs():
+        if epoch > settled:
+            _discard_orphans(run, epoch)
+
+
+def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
+    """What can be made again is not worth stopping for."""
+    pending = run.pending(graph)
+    found = False
+    for unit in dict.fromkeys(source for waiting in pending for source in waiting.inputs):
+        if unit.stage.name != "train" and run.published(unit) and (problem := damage(run.output(unit))):
+            log.warning("%s. It will be made again.", problem)
+            discard(run.output(unit))
+            found = True
+    for part in (part for unit in pending for part in run.saved_parts(unit)):
+        if damage(part):
+            discard(part)
+    return found
+
+
+def _discard_orphans(run: Run, epoch: int) -> None:
+    """Drop the epoch's outputs whose inputs are gone, or have been made again."""
+    patterns = (*(f"{name}/*" for name in _ARRAYS), "progress/*/*")
+    for folder in (path for pattern in patterns for path in run.epoch(epoch).glob(pattern)):
+        if not is_published(folder):
+            continue
+        for path, recorded in read_manifest(folder).inputs.items():
+            if not is_published(run.path / path) or read_manifest(run.path / path).id != recorded:
+                discard(folder)
+                break
+
+
+def prune(run: Run, cfg: Config, graph: Graph) -> None:
+    """Remove the checkpoints that neither `checkpoint.keep`, a pending stage nor a resume needs."""
+    trained = run.trained()
+    states = [epoch for epoch in trained if is_published(run.state(epoch))]
+    stored = [epoch for epoch in trained if is_published(run.weights(epoch))]
+    if not states or damage(run.state(states[-1])) or damage(run.weights(states[-1])):
+        return
+    keep = cfg.checkpoint.keep
+    # Pending work is read before the scores, so that an evaluation ending now is in one or the other.
+    kept = {unit.stage.weights for unit in run.pending(graph)} | {states[-1], *trained[-keep.last :]}
+    kept |= {epoch for epoch in trained if keep.every and epoch % keep.every == 0}
+    if keep.best and set(stored) - kept:
+        score = scores(run, graph)
+        ranked = sorted(score, key=lambda epoch: (score[epoch], epoch), reverse=True)
+        # An epoch after the last state may yet be lost, so the best before it stay too.
+        kept |= {*ranked[: keep.best], *[epoch for epoch in ranked if epoch <= states[-1]][: keep.best]}
+    for epoch in states[:-1]:
+        discard(run.state(epoch))
+    for epoch in set(stored) - kept:
+        discard(run.weights(epoch))
+
+
+def publish_final(run: Run, cfg: Config) -> None:
+    if is_published(run.final):
+        return
+    source = run.model(cfg, cfg.epochs)
+    if source == run.weights(cfg.epochs) and (problem := damage(source)):
+        raise RlxError(f"{problem}.")
+    with publishing(run.final) as draft:
+        for file in source.iterdir():
+            if file.is_file() and file.name != MANIFEST:
+                try:
+                    # Weights are large and never edited; the rest is copied so that editing it is harmless.
+                    (os.link if file.suffix == ".safetensors" else shutil.copyfile)(
+                        file.resolve(), draft / file.name
+                    )
+                except OSError:
+                    shutil.copyfile(file, draft / file.name)

@@ -1,0 +1,69 @@
+"""Trajectories as Parquet, one flat row each."""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlx.errors import RlxError
+from rlx.trajectory import Completion, Grade, Trajectory
+
+_FILE = "trajectories.parquet"
+_INTEGERS = pa.list_(pa.int32())
+_SAMPLED = {
+    "task": pa.int64(),
+    "task_id": pa.string(),
+    "sample": pa.int32(),
+    "variant": pa.string(),
+    "agent": pa.int32(),
+    "turn": pa.int32(),
+    "parent": pa.int64(),
+    "prompt": pa.string(),
+    "text": pa.string(),
+    "prompt_ids": _INTEGERS,
+    "tokens": _INTEGERS,
+    "logprobs": pa.list_(pa.float32()),
+    "versions": _INTEGERS,
+    "step_map": _INTEGERS,
+    "stop_reason": pa.string(),
+    "tail_tokens": _INTEGERS,
+    "tail_step_map": _INTEGERS,
+}
+_GRADED = _SAMPLED | {
+    "reward": pa.float64(),
+    "correct": pa.bool_(),
+    "verdict": pa.string(),
+    "answer": pa.string(),
+    "detail": pa.string(),
+}
+
+
+def write_shard(folder: Path, trajectories: Sequence[Trajectory], *, graded: bool) -> None:
+    rows = [
+        vars(item) | vars(item.completion) | (vars(item.grade) if item.grade else {}) for item in trajectories
+    ]
+    table = pa.Table.from_pylist(rows, pa.schema(_GRADED if graded else _SAMPLED))
+    pq.write_table(table, folder / _FILE, compression="zstd", write_page_checksum=True)
+
+
+def read_shard(folder: Path) -> list[Trajectory]:
+    try:
+        with pq.ParquetFile(folder / _FILE, page_checksum_verification=True) as file:
+            rows = file.read(use_threads=False).to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise RlxError(f"{folder / _FILE} cannot be read: {error}. Delete {folder} and resume.") from error
+    return [
+        Trajectory(
+            completion=Completion(**_take(row, Completion)),
+            grade=Grade(**_take(row, Grade)) if "reward" in row else None,
+            **row,
+        )
+        for row in rows
+    ]
+
+
+def _take(row: dict[str, Any], record: type) -> dict[str, Any]:
+    return {item.name: row.pop(item.name) for item in fields(record)}

@@ -1,0 +1,1 @@
+"""The work of each stage: read inputs, call the library, publish."""

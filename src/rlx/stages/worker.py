@@ -1,0 +1,87 @@
+"""The process of one rank: `python -m rlx.stages.worker RUN LAUNCH [UNIT]`."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rlx.errors import RlxError
+from rlx.runs.directory import Run
+from rlx.runs.launch import Launch
+from rlx.stages.protocol import INTERRUPTED, MARK
+from rlx.world import World
+
+log = logging.getLogger("rlx")
+
+
+def main(run: str, number: str, unit: str | None = None) -> int:
+    warned, tell = _connect_to_supervisor()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+    # After the connection, so that a broken environment is reported like any other failure.
+    try:
+        from rlx.stages.context import Context, Interrupted
+        from rlx.stages.walk import walk
+    except ImportError as error:
+        log.exception("The environment is incomplete.")
+        tell(cause=f"{sys.executable} cannot run rlx: {error}")
+        return 1
+
+    try:
+        launch = Launch(Run.open(run), int(number))
+        state_every = 1 if unit else launch.cfg.checkpoint.every
+        cpus = int(os.environ["RLX_CPUS"])
+        with Context(launch.run, launch.cfg, launch.graph, World.join(), state_every, cpus, warned) as ctx:
+            walk(ctx, launch.graph.unit(unit) if unit else None, lambda stage: _announce(stage, tell))
+    except Interrupted:
+        log.info("Stopped on a warning, with progress saved.")
+        return INTERRUPTED
+    except RlxError as error:
+        log.error("%s", error)
+        tell(cause=str(error))
+        return 1
+    except Exception as error:
+        log.exception("The stage failed.")
+        if os.environ["WORLD_SIZE"] != "1":
+            # This may only be the loss of a peer. If so, let the peer's cause be recorded first.
+            time.sleep(3)
+        tell(cause=f"{type(error).__name__}: {error}")
+        return 1
+    return 0
+
+
+def _announce(stage: Any, tell: Callable[..., None]) -> None:
+    log.info("Starting %s.", stage)
+    tell(stage=stage.name, epoch=stage.epoch)
+
+
+def _connect_to_supervisor() -> tuple[Callable[[], bool], Callable[..., None]]:
+    """Take the standard streams for the protocol, out of reach of libraries and children."""
+    incoming, outgoing = os.dup(0), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    warning = threading.Event()
+
+    def listen() -> None:
+        while os.read(incoming, 1):
+            warning.set()
+        # A rank without a supervisor must not go on writing beside the next launch.
+        os.killpg(0, signal.SIGKILL)
+
+    def tell(**message: Any) -> None:
+        print(MARK + json.dumps(message), file=outgoing, flush=True)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return warning.is_set, tell
+
+
+if __name__ == "__main__":
+    status = main(*sys.argv[1:])
+    sys.stdout.flush()
+    # Tearing down torch takes a second, and hangs if a peer has gone.
+    os._exit(status)

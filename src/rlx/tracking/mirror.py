@@ -1,0 +1,136 @@
+"""Brings a run's MLflow copy up to date with its directory. Safe to repeat, and to kill."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rlx.config.convert import flatten
+from rlx.runs.launch import Launch
+from rlx.runs.metrics import Report, reports
+from rlx.tracking.lease import lease
+from rlx.tracking.store import client_class, create_store, lease_folder, sqlite_file
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run as TrackedRun
+
+_STATUS = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
+# Shell lines and variables are the site's business, and no one compares runs by them.
+_UNTRACKED = {"env", "setup", "additional_parameters"}
+_BATCH = 100
+
+
+class Mirror:
+    def __init__(self, launch: Launch, uri: str) -> None:
+        self.launch, self.uri = launch, uri
+        self.file = sqlite_file(uri)
+        # What the store is known to hold, by key and step. It spares a resident run most queries.
+        self.known: dict[str, dict[int, float]] = {}
+        self.known_run: str | None = None
+
+    def update(self) -> str:
+        """Returns MLflow's id of the run."""
+        create_store(self.uri)
+        make_client = client_class()
+        # SQLite takes one writer at a time, and a server one for each run.
+        with lease(lease_folder(self.file or self.launch.run.path / "tracking")) as renew:
+            self.client = make_client(self.uri)
+            found = reports(self.launch.run, self.launch.graph)
+            tracked = self._find_or_create()
+            if not self._forward(tracked, found, renew):
+                # MLflow cannot forget a metric, so a run whose epochs were redone is written afresh.
+                self.client.delete_run(tracked.info.run_id)
+                tracked = self._find_or_create()
+                self._forward(tracked, found, renew)
+            self._describe(tracked)
+            return str(tracked.info.run_id)
+
+    def _find_or_create(self) -> "TrackedRun":
+        run = self.launch.run
+        experiment = self._experiment()
+        same = self.client.search_runs([experiment], f"tags.`rlx.id` = '{run.record['id']}'", max_results=1)
+        if same:
+            return same[0]
+        started = int(run.record["created"] * 1000)
+        return self.client.create_run(experiment, started, {"rlx.id": run.record["id"]}, run.name)
+
+    def _experiment(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        name = self.launch.cfg.tracking.experiment
+        if found := self.client.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        # Left to itself, MLflow keeps artifacts in the working directory of whoever came first.
+        artifacts = (self.file.parent / "mlflow-artifacts").as_uri() if self.file else None
+        try:
+            return str(self.client.create_experiment(name, artifacts))
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        return self._experiment()
+
+    def _forward(self, tracked: "TrackedRun", found: list[Report], renew: Callable[[], None]) -> bool:
+        """Send what is missing. False if the store holds a value that is no longer true."""
+        from mlflow.entities import Metric
+
+        run_id = tracked.info.run_id
+        if self.known_run != run_id:
+            self.known = {
+                key: {metric.step: metric.value for metric in self.client.get_metric_history(run_id, key)}
+                for key in tracked.data.metrics
+            }
+        self.known_run = None
+        missing = []
+        for item in found:
+            for key, value in item.values.items():
+                stored = self.known.setdefault(key, {})
+                if item.stage.epoch not in stored:
+                    stored[item.stage.epoch] = value
+                    missing.append(Metric(key, value, int(item.time * 1000), item.stage.epoch))
+                elif not math.isclose(stored[item.stage.epoch], value, rel_tol=1e-12):
+                    return False
+        for start in range(0, len(missing), _BATCH):
+            renew()
+            self.client.log_batch(run_id, metrics=missing[start : start + _BATCH])
+        self.known_run = run_id
+        return True
+
+    def _describe(self, tracked: "TrackedRun") -> None:
+        from mlflow.entities import Param, RunTag
+
+        launch, run_id = self.launch, tracked.info.run_id
+        if tracked.data.tags.get("rlx.launch") != str(launch.number):
+            settings = self._settings()
+            new = [Param(key, value) for key, value in settings.items() if key not in tracked.data.params]
+            for start in range(0, len(new), _BATCH):
+                self.client.log_batch(run_id, params=new[start : start + _BATCH])
+            # A parameter cannot change, so what a resume has changed becomes a tag.
+            tags = {
+                f"now.{key}": settings[key]
+                for key, first in tracked.data.params.items()
+                if settings.get(key, first) != first
+                or (key in settings and f"now.{key}" in tracked.data.tags)
+            }
+            tags |= {"rlx.directory": str(launch.run.path), "rlx.sweep": launch.run.record["sweep"]}
+            if commit := launch.record["code"]["commit"]:
+                tags["mlflow.source.git.commit"] = commit
+            if "rlx.cause" in tracked.data.tags:
+                self.client.delete_tag(run_id, "rlx.cause")
+            tags["rlx.launch"] = str(launch.number)
+            self.client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
+
+        outcome = launch.outcome()
+        if outcome is None:
+            if tracked.info.status != "RUNNING":
+                self.client.update_run(run_id, status="RUNNING")
+        elif tracked.info.status != _STATUS[outcome.state] or outcome.cause:
+            if outcome.cause:
+                self.client.set_tag(run_id, "rlx.cause", str(outcome)[:4000])
+            self.client.set_terminated(run_id, _STATUS[outcome.state])
+
+    def _settings(self) -> dict[str, str]:
+        return {
+            key: str(value)[:6000]
+            for key, value in flatten(asdict(self.launch.cfg)).items()
+            if not (key.startswith("launcher.") and (value is None or _UNTRACKED & set(key.split("."))))
+        }
