@@ -1,4 +1,4 @@
-"""A set of keys that lives on disk, so that memory does not grow with the dataset."""
+"""A list of keys that lives on disk, so that comparing rows takes no more memory as a dataset grows."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -8,18 +8,28 @@ from rlx.errors import RlxError
 
 
 class Ledger:
+    """Keys are only appended, and sorted once when asked about. An index would seek for every row."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        connection.execute("CREATE TABLE entries (key BLOB PRIMARY KEY, note BLOB) WITHOUT ROWID")
+        self._execute = connection.execute
+        self._execute("CREATE TABLE entries (key BLOB, note BLOB)")
 
-    def add(self, key: bytes, note: bytes = b"") -> bytes | None:
-        """Record `key`. If it was there already, give the note that it came with."""
-        if self._connection.execute("INSERT OR IGNORE INTO entries VALUES (?, ?)", (key, note)).rowcount:
+    def add(self, key: bytes, note: bytes) -> None:
+        self._execute("INSERT INTO entries VALUES (?, ?)", (key, note))
+
+    def first_repeat(self) -> list[bytes] | None:
+        """The first two notes of the earliest key that was added again."""
+        repeats = "SELECT key FROM entries GROUP BY key HAVING count(*) > 1 ORDER BY min(rowid) LIMIT 1"
+        repeat = self._execute(repeats).fetchone()
+        if repeat is None:
             return None
-        return self._connection.execute("SELECT note FROM entries WHERE key = ?", (key,)).fetchone()[0]
+        notes = self._execute("SELECT note FROM entries WHERE key = ? ORDER BY rowid LIMIT 2", repeat)
+        return [note for (note,) in notes]
 
-    def __contains__(self, key: bytes) -> bool:
-        return self._connection.execute("SELECT 1 FROM entries WHERE key = ?", (key,)).fetchone() is not None
+    def count_shared(self, note: bytes) -> int:
+        """How many entries with `note` have a key that was also added with another note."""
+        shared = "SELECT sum(note = :note) AS n FROM entries GROUP BY key HAVING n < count(*)"
+        return self._execute(f"SELECT coalesce(sum(n), 0) FROM ({shared})", {"note": note}).fetchone()[0]
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A source's rows as checked tasks."""
 
-import os
 import re
 from collections.abc import Collection, Iterator
 
@@ -18,7 +17,10 @@ _MANGLED = re.compile(rf"\d\d?-{_MONTH}|{_MONTH}-\d\d|\d[.,]\d+E\+\d+|-?(0,\d+|\
 
 
 def all_tasks(cfg: DatasetConfig) -> Iterator[Task]:
-    """Every row of every split. Positions run on through test, validation, train and the rest by name."""
+    """Every row of every split. Duplicate ids are refused after the last row, so read to the end.
+
+    Positions run on through test, validation, train and the other splits by name.
+    """
     source = open_source(cfg, "dataset")
     for _, reading in Reader(source).read(source.splits, ids_span_splits=True):
         yield reading.task
@@ -55,10 +57,11 @@ class Reader:
                     except BadRow as cause:
                         self._skip(place, cause)
                         continue
-                    self._check_id(ids, "" if ids_span_splits else split, reading.task.id, place)
+                    _record_id(ids, "" if ids_span_splits else split, reading.task.id, place)
                     self._notice_mangled(reading.task.answer, place)
                     self._first_reading = self._first_reading or reading
                     yield split, reading
+            self._refuse_duplicates(ids)
         if self._first_reading is None:
             why = f" The first was left out: {self._first_skipped}" if self._skipped else ""
             raise RlxError(f"{source.key}.path={source.label} has no usable rows.{why}")
@@ -106,11 +109,18 @@ class Reader:
             raise RlxError(f"{first[False]}: it has no answer or tests, unlike {place}. {remedy}")
         first.setdefault(gradable, place)
 
-    def _check_id(self, ids: Ledger, scope: str, task_id: str | int, place: str) -> None:
-        # As text, since 7 and "7" are one id to whoever types it.
-        earlier = ids.add(f"{scope}\0{task_id}".encode(errors="surrogatepass"), os.fsencode(place))
-        if earlier is not None:
-            raise RlxError(
-                f"{place}: duplicate id {task_id!r}, first used at {os.fsdecode(earlier)}. Give each row its "
-                f"own id, or set {self._source.key}.columns.id=\"''\" to number the rows by position."
+    def _refuse_duplicates(self, ids: Ledger) -> None:
+        if repeat := ids.first_repeat():
+            (first, _), (second, task_id) = (
+                note.decode(errors="surrogatepass").split("\0") for note in repeat
             )
+            raise RlxError(
+                f"{second}: duplicate id {task_id}, first used at {first}. Give each row its own id, "
+                f"or set {self._source.key}.columns.id=\"''\" to number the rows by position."
+            )
+
+
+def _record_id(ids: Ledger, scope: str, task_id: str | int, place: str) -> None:
+    # The key is text, since 7 and "7" are one id to whoever types it.
+    key, note = f"{scope}\0{task_id}", f"{place}\0{task_id!r}"
+    ids.add(key.encode(errors="surrogatepass"), note.encode(errors="surrogatepass"))

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 
 def encode_task(task: Task) -> str:
-    return json.dumps(vars(task) | {"tests": task.tests and vars(task.tests)}, separators=(",", ":"))
+    return json.dumps(vars(task) | {"tests": task.tests and vars(task.tests)})
 
 
 def decode_task(encoded: str) -> Task:
@@ -40,11 +40,18 @@ class Spool:
     def __init__(self, file: IO[bytes], readings: Iterable[tuple[str, Reading]]) -> None:
         self._file = file
         self.counts: Counter[str] = Counter()
+        self._batches = 0
+        for batch in batches(self._entries(readings)):
+            pickle.dump(list(map(tuple, batch)), file)
+            self.counts.update(entry.split for entry in batch)
+            self._batches += 1
+
+    @staticmethod
+    def _entries(readings: Iterable[tuple[str, Reading]]) -> Iterator[Entry]:
         for split, reading in readings:
             task = reading.task
             fields = tuple(name for name in FIELDS if getattr(task, name) is not None)
-            pickle.dump((split, _fingerprint(reading.question), task.kind, fields, encode_task(task)), file)
-            self.counts[split] += 1
+            yield Entry(split, _fingerprint(reading.question), task.kind, fields, encode_task(task))
 
     def count(self, split: str | None) -> int:
         return self.counts.total() if split is None else self.counts[split]
@@ -52,10 +59,22 @@ class Spool:
     def entries(self, split: str | None) -> Iterator[Entry]:
         """One split's entries, or with None all of them. Finish one pass before starting the next."""
         self._file.seek(0)
-        for _ in range(self.counts.total()):
-            entry = Entry(*pickle.load(self._file))
-            if split in (None, entry.split):
-                yield entry
+        for _ in range(self._batches):
+            yield from (e for e in map(Entry._make, pickle.load(self._file)) if split in (None, e.split))
+
+
+def batches(entries: Iterable[Entry], characters: int = 1 << 18) -> Iterator[list[Entry]]:
+    """Runs of entries that just reach `characters` of encoded tasks."""
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        batch.append(entry)
+        size += len(entry.encoded)
+        if size >= characters:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 @contextmanager

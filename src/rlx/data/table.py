@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlx.data.config import DatasetConfig
-from rlx.data.ledger import open_ledger
+from rlx.data.ledger import Ledger, open_ledger
 from rlx.data.selection import Part, Role, select
 from rlx.data.source import open_source
-from rlx.data.spool import FIELDS, Entry, decode_task
+from rlx.data.spool import FIELDS, batches, decode_task
 from rlx.data.task import Task
 from rlx.errors import RlxError
 
@@ -58,9 +58,10 @@ def export_tasks(dataset: DatasetConfig, eval_dataset: DatasetConfig | None, fol
             source_parts, source_notes = stack.enter_context(select(source, source_roles, folder))
             parts |= source_parts
             notes += source_notes
-        train = _write(parts["train"], folder / "train.parquet")
-        evaluation = _write(parts["eval"], folder / "eval.parquet")
-        overlap = _overlap(parts["train"], parts["eval"])
+        questions = stack.enter_context(open_ledger())
+        train = _write(parts["train"], folder, "train", questions)
+        evaluation = _write(parts["eval"], folder, "eval", questions)
+        overlap = questions.count_shared(b"eval")
     notes.append(f"Training on {train.count:,} tasks: {parts['train'].description}.")
     notes.append(f"Evaluating on {evaluation.count:,} tasks: {parts['eval'].description}.")
     if overlap:
@@ -88,15 +89,18 @@ class _Tally:
     fields: set[str] = field(default_factory=lambda: set(FIELDS))
 
 
-def _write(part: Part, path: Path) -> _Tally:
+def _write(part: Part, folder: Path, role: Role, questions: Ledger) -> _Tally:
+    path = folder / f"{role}.parquet"
     tally = _Tally()
     with pq.ParquetWriter(
         path, _SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False
     ) as writer:
-        for group in _groups(part):
+        for group in batches(part, _GROUP_BYTES):
             writer.write_table(
                 pa.Table.from_arrays([_ascii_array([entry.encoded for entry in group])], schema=_SCHEMA)
             )
+            for entry in group:
+                questions.add(entry.fingerprint, role.encode())
             tally.count += len(group)
             tally.kinds.update(entry.kind for entry in group)
             tally.fields.intersection_update(*{entry.fields for entry in group})
@@ -110,30 +114,6 @@ def _ascii_array(texts: list[str]) -> pa.Array:
     offsets = array("q", accumulate(map(len, texts), initial=0))
     data = "".join(texts).encode("ascii")
     return pa.LargeStringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(data))
-
-
-def _groups(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    group: list[Entry] = []
-    size = 0
-    for entry in entries:
-        group.append(entry)
-        size += len(entry.encoded)
-        if size >= _GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _overlap(train: Part, evaluation: Part) -> int:
-    # Only evaluation's questions are stored, since it is nearly always the smaller set.
-    with open_ledger() as asked, open_ledger() as shared:
-        for entry in evaluation:
-            asked.add(entry.fingerprint)
-        for entry in train:
-            if entry.fingerprint in asked:
-                shared.add(entry.fingerprint)
-        return sum(entry.fingerprint in shared for entry in evaluation)
 
 
 class TaskTable:
