@@ -48,6 +48,11 @@ def autoregressive_layout(prompt: Sequence[int], completion: Completion) -> Layo
     )
 
 
+def filler_layout() -> Layout:
+    """The least work that touches every parameter, for a rank that has none but must join a pass."""
+    return autoregressive_layout([0], Completion(tokens=[0]))
+
+
 def trace_layout(prompt: Sequence[int], completion: Completion, block_size: int, mask_id: int) -> Layout:
     """Blocks count from the first prompt token, as the sampler's do."""
     response = [*completion.tokens, *completion.tail_tokens]

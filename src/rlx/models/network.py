@@ -1,44 +1,22 @@
 """A stock transformers backbone whose attention the caller supplies, under an output head."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
-from transformers import AttentionInterface, AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModel
 
 from rlx.errors import RlxError, require_choice
+from rlx.models.attention import DELEGATED, Attend
 from rlx.models.checkpoint import Checkpoint
 from rlx.models.config import ARCHITECTURES, DTYPES
-
-# (layer, query, key, value, scale) -> output. Each tensor is [tokens, heads, head size].
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # The most logits that exist at once: 512 MB in float32.
 LOGITS_AT_ONCE = 2**27
-
-
-def _delegate_attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: None,
-    *,
-    attend: Attend,
-    scaling: float,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
-    return attend(module.layer_idx, query, key, value, scaling)[None], None
-
-
-# transformers builds no mask for an attention function that it does not know.
-AttentionInterface.register("rlx", _delegate_attention)
 
 
 class Head(nn.Module):
@@ -124,7 +102,7 @@ def empty_network(config: dict[str, Any]) -> Network:
     fields = {key: copy.deepcopy(value) for key, value in config.items() if key not in dropped}
     stock = AutoConfig.for_model(ARCHITECTURES[config["model_type"]].backbone, **fields)
     with torch.device("meta"):
-        return Network(AutoModel.from_config(stock, attn_implementation="rlx"))
+        return Network(AutoModel.from_config(stock, attn_implementation=DELEGATED))
 
 
 def load_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Network:
@@ -146,8 +124,9 @@ def load_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.devic
     found = {name: weight.shape for name, weight in weights.items()}
     if wrong := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
         raise RlxError(
-            f"The weights in {checkpoint.folder} do not fit its config.json: {len(wrong)} tensors are missing, "
-            f"unexpected or of another shape, such as {wrong[0]}. Fetch the model again, or correct the config."
+            f"The weights in {checkpoint.folder} do not fit its config.json: {len(wrong)} tensors are "
+            f"missing, unexpected or of another shape, such as {wrong[0]}. "
+            "Fetch the model again, or correct the config."
         )
     network.load_state_dict(weights, strict=False, assign=True)
     if network.tied:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from rlx.models.attention import as_bias, masked_attention
 from rlx.models.layout import CLEAN, Layout
 
 TILE_QUERIES = 1024
@@ -29,7 +30,7 @@ class _Tile:
 def score(
     network: Callable[..., Tensor], layouts: Sequence[Layout], temperature: float, like: Tensor
 ) -> Tensor:
-    """The log-probabilities of all targets, in order, from one pass. `like` has the network's dtype and device."""
+    """All targets' log-probabilities, in order, from one pass. `like` has the network's dtype and device."""
     columns: list[np.ndarray] = []
     tiles: list[_Tile] = []
     prefixes: dict[tuple[int, ...], np.ndarray] = {}
@@ -60,7 +61,7 @@ def score(
 
 
 def _cut(indices: np.ndarray, streams: np.ndarray, context: np.ndarray, block_size: int) -> Iterator[_Tile]:
-    # Cuts fall between copies of a block, so a tile holds its own noised keys. Of earlier ones it needs the clean.
+    # Cuts fall between copies of a block, so from before a tile only clean keys are needed.
     stride = max(1, TILE_QUERIES // block_size) * block_size
     for first in range(0, len(indices), stride):
         queries = indices[first : first + stride]
@@ -101,26 +102,17 @@ class _TiledAttention:
             earlier_and_clean = (blocks[key] < blocks[query]) & (streams[key] == CLEAN)
             same_copy = (blocks[key] == blocks[query]) & (streams[key] == streams[query])
             visible = (earlier_and_clean | same_copy) & real_keys[:, None, :]
-            # Additive, so that all layers share it instead of each converting its own.
-            bias = torch.full_like(visible, -torch.inf, dtype=dtype).masked_fill_(visible, 0)
-            self._calls.append((queries, keys, bias[:, None]))
+            self._calls.append((queries, keys, as_bias(visible, dtype)))
             self._output_row[queries[real_queries]] = rows + real_queries.flatten().nonzero()[:, 0]
             rows += queries.numel()
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        sharing = query.shape[1] // key.shape[1]
         outputs = []
         for queries, keys, bias in self._calls:
             q, k, v = (
                 _take(*pair).transpose(1, 2) for pair in ((query, queries), (key, keys), (value, keys))
             )
-            if q.is_cuda:
-                # CUDA's memory-efficient kernel takes a mask, but not shared heads.
-                k, v = k.repeat_interleave(sharing, dim=1), v.repeat_interleave(sharing, dim=1)
-            output = functional.scaled_dot_product_attention(
-                q, k, v, bias, scale=scale, enable_gqa=not q.is_cuda
-            )
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
+            outputs.append(masked_attention(q, k, v, bias, scale).transpose(1, 2).flatten(0, 1))
         return _take(torch.cat(outputs), self._output_row)
 
 

@@ -72,7 +72,7 @@ class WeightsWriter:
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in source.config] or ["torch_dtype"]
         dtype_name = str(dtype).removeprefix("torch.")
         self._files[CONFIG] = json_bytes(source.config | dict.fromkeys(dtype_keys, dtype_name))
-        self._constants = {}
+        self._constants: dict[str, Tensor] = {}
         for file, names in source.shards.items():
             with safe_open(source.folder / file, "pt") as shard:
                 self._constants |= {

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from rlx.models.attention import as_bias, masked_attention
 from rlx.models.network import Network
 
 # Of a GPU's free memory. The rest is for activations and logits.
@@ -44,7 +44,7 @@ class Cache:
             self._states[:, :, target, :, :length] = self._states[:, :, source, :, :length]
 
     def run(self, windows: Sequence[Window]) -> Tensor:
-        """Store the windows' keys and values, and return their hidden states end to end. Slots must ascend."""
+        """Store the windows' keys and values, and return their hidden states. Slots must ascend."""
         lengths = np.array([len(window.tokens) for window in windows])
         starts = np.array([window.start for window in windows])
         slots = np.array([window.slot for window in windows])
@@ -64,8 +64,7 @@ class Cache:
         sharing = config.num_attention_heads // config.num_key_value_heads
         query_blocks = torch.from_numpy((starts[:, None] + np.arange(width)) // self._block_size).to(device)
         visible = torch.arange(reach, device=device) // self._block_size <= query_blocks[:, :, None]
-        bias = torch.full_like(visible, -torch.inf, dtype=self._states.dtype).masked_fill_(visible, 0)
-        bias = bias.repeat(1, sharing, 1)[:, None]
+        bias = as_bias(visible.repeat(1, sharing, 1), self._states.dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._states[layer]
@@ -76,9 +75,7 @@ class Cache:
             padded[row, :, column] = query
             # Heads that share keys become extra queries, so the cache is never repeated.
             folded = padded.view(count, heads // sharing, sharing * width, size)
-            output = functional.scaled_dot_product_attention(
-                folded, keys[used, :, :reach], values[used, :, :reach], bias, scale=scale
-            )
+            output = masked_attention(folded, keys[used, :, :reach], values[used, :, :reach], bias, scale)
             return output.reshape(padded.shape)[row, :, column]
 
         return self._network.hidden(tokens, positions, attend)

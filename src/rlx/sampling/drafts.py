@@ -10,7 +10,7 @@ from rlx.trajectory import Completion
 
 
 class Draft(ABC):
-    """Each step runs `tokens[cached:]` through the model, and draws a candidate from each output in `wanted`."""
+    """A step runs `tokens[cached:]`, and draws a candidate from the output at each position in `wanted`."""
 
     wanted: list[int]
 

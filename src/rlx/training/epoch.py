@@ -3,7 +3,7 @@
 import base64
 import logging
 import random
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -72,14 +72,13 @@ class Epoch:
         # Log-probabilities at the epoch's start, by example, for the steps to come.
         self._old: dict[int, Tensor] = {}
         # Sums for the metrics: over all ranks, and on this rank since they were last pooled.
-        self._totals: dict[str, float] = Counter()
-        self._unpooled: dict[str, float] = Counter()
+        self._totals: dict[str, float] = defaultdict(float)
+        self._unpooled: dict[str, float] = defaultdict(float)
 
     def run(self, resume: dict[str, Any] | None) -> Iterator[Progress]:
         if not self._steps:
-            log.warning(
-                "No learning signal: no group that was kept has unequal rewards. The weights stay as they are."
-            )
+            if self._trainer.world.leads:
+                log.warning("No learning signal: no usable group has unequal rewards. No step is taken.")
             self._measure_gap(self._trainer.logprobs(self._examples, self._decoding))
             yield self._report()
             return
@@ -133,7 +132,7 @@ class Epoch:
         for sums in self._trainer.world.gather(self._unpooled):
             for name, value in sums.items():
                 totals[name] += value
-        self._unpooled = Counter()
+        self._unpooled = defaultdict(float)
         steps, tokens = max(self._done, 1), max(totals["tokens"], 1)
         metrics = {
             "loss": totals["loss"] / steps,
@@ -156,7 +155,7 @@ class Epoch:
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         self._done = snapshot["step"]
-        self._totals = Counter(snapshot["totals"])
+        self._totals = defaultdict(float, snapshot["totals"])
         for index, text in snapshot["old_logprobs"].items():
             self._old[int(index)] = torch.tensor(np.frombuffer(base64.b64decode(text), dtype=np.float32))
         remaining = {

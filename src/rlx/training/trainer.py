@@ -11,7 +11,7 @@ from torch import Tensor
 from rlx.errors import RlxError
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.families import family_for
-from rlx.models.layout import Layout, autoregressive_layout
+from rlx.models.layout import filler_layout
 from rlx.models.network import choose_device, choose_dtype, load_network
 from rlx.models.packing import score
 from rlx.models.policy import Policy
@@ -44,9 +44,7 @@ class Trainer:
         network = load_network(self.checkpoint, self._like.dtype, device).train()
         recompute = cfg.memory.gradient_checkpointing
         if recompute or (recompute is None and device.type == "cuda"):
-            network.model.gradient_checkpointing_enable(
-                gradient_checkpointing_kwargs={"use_reentrant": False}
-            )
+            network.model.activation_checkpointing_enable({"use_reentrant": False})
         # Noted first, because ZeRO-3 empties the parameters.
         self._shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
         sizes = {name: tensor.numel() for name, tensor in network.state_dict().items()}
@@ -75,7 +73,7 @@ class Trainer:
         return Epoch(self, trajectories, decoding, seed).run(resume)
 
     def measure(self, pairs: Sequence[tuple[list[int], Completion]], decoding: Decoding) -> list[Example]:
-        """Examples for (prompt, completion) pairs. Each rank lays out only some, and tells the others their size."""
+        """Examples for (prompt, completion) pairs. Each rank lays out only its share."""
         layouts = (self._family.layout(*pair, decoding) for pair in self.world.share(pairs))
         sizes = self.world.gather(
             [(len(layout.prefix), len(layout.tokens), layout.rows) for layout in layouts]
@@ -98,7 +96,7 @@ class Trainer:
     @torch.no_grad()
     def logprobs(self, examples: Sequence[Example], decoding: Decoding) -> dict[int, Tensor]:
         """This rank's share of the examples' log-probabilities, by index. `step` deals the same shares."""
-        found = {}
+        found: dict[int, Tensor] = {}
         for batch in self._deal(examples):
             logprobs = self._score(batch, decoding).cpu()
             if batch:
@@ -109,7 +107,7 @@ class Trainer:
         return found
 
     def step(self, examples: Sequence[Example], decoding: Decoding, loss: Loss) -> tuple[float, float]:
-        """One optimiser step on the sum of `loss` over all examples. Returns that sum and the gradient's norm."""
+        """One optimiser step on the sum of `loss`. Returns that sum and the gradient's norm."""
         batches = self._deal(examples)
         sums = torch.zeros(2, dtype=torch.float64, device=self._like.device)
         for number, batch in enumerate(batches, start=1):
@@ -154,11 +152,8 @@ class Trainer:
         return mine + [[] for _ in range(max(map(len, plans)) - len(mine))]
 
     def _score(self, batch: Sequence[Example], decoding: Decoding) -> Tensor:
-        layouts: list[Layout] = [
-            self._family.layout(each.prompt, each.completion, decoding) for each in batch
-        ]
-        filler = [autoregressive_layout([0], Completion(tokens=[0]))]
-        return score(self._engine.forward, layouts or filler, decoding.temperature, self._like)
+        layouts = [self._family.layout(each.prompt, each.completion, decoding) for each in batch]
+        return score(self._engine.forward, layouts or [filler_layout()], decoding.temperature, self._like)
 
 
 def _require_finite(what: str, finite: bool) -> None:

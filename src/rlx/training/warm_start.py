@@ -34,7 +34,7 @@ def warm_start(
     seed: int,
     out: Path,
 ) -> dict[str, float]:
-    """Collective. Writes the weights to `out`, and returns `steps`, the last `loss`, and `accuracy` if probed."""
+    """Collective. Writes weights to `out`; returns `steps`, the last `loss`, and `accuracy` if probed."""
     cfg.check()
     if not examples:
         raise RlxError("The warm start has no examples. Use a dataset with solutions, or no warm start.")

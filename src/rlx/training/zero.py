@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlx.models.layout import autoregressive_layout
+from rlx.models.layout import filler_layout
 from rlx.models.network import Network
 from rlx.models.packing import score
 from rlx.training.config import TrainerConfig
 from rlx.training.engine import MASTER, adamw
-from rlx.trajectory import Completion
 from rlx.world import World
 
 # DeepSpeed chooses its device at import. Left alone, it takes a GPU that torch cannot use.
@@ -43,6 +42,8 @@ class ZeroEngine:
             # DeepSpeed takes this for the device's index, which it is not where Slurm binds GPUs to tasks.
             os.environ["LOCAL_RANK"] = str(self._like.device.index)
         self._optimizer = adamw(network.parameters(), cfg)
+        # Ranks finish reading their weights at different times, and a long wait in NCCL times out.
+        world.barrier()
         with contextlib.redirect_stdout(sys.stderr):
             self._engine, *_ = deepspeed.initialize(
                 model=network, optimizer=self._optimizer, config=_settings(network, cfg)
@@ -99,8 +100,7 @@ class ZeroEngine:
         # DeepSpeed links parameters to their moments in its first step. So take one that changes nothing.
         (group,) = self._optimizer.param_groups
         rate, group["lr"] = group["lr"], 0.0
-        layout = autoregressive_layout([0], Completion(tokens=[0]))
-        self.backward(0 * score(self.forward, [layout], 1.0, self._like).sum(), last=True)
+        self.backward(0 * score(self.forward, [filler_layout()], 1.0, self._like).sum(), last=True)
         self.step()
         group["lr"] = rate
         for state in self._optimizer.state.values():

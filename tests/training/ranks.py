@@ -1,0 +1,138 @@
+"""What each rank runs for test_zero.py. The same functions, run by one process, give the expected results."""
+
+import json
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+from training.epochs import DECODING, settings, train
+
+from rlx import RlxError, load_policy
+from rlx.training.config import WarmStartConfig
+from rlx.training.trainer import Trainer
+from rlx.training.warm_start import warm_start
+from rlx.world import World
+
+# Three steps of several micro-batches, with a gradient that is clipped.
+RECIPE = {"steps_per_epoch": 3, "weight_decay": 0.1, "max_grad_norm": 0.5}
+# name: (model, dtype, memory settings)
+CASES = {
+    "zero1": ("untied", "float32", {"zero_stage": 1}),
+    "zero2": ("tied", "float32", {"zero_stage": 2}),
+    "zero3": ("untied", "float32", {"zero_stage": 3}),
+    "zero2-offload": ("untied", "float32", {"zero_stage": 2, "offload": True}),
+    "zero3-offload": ("tied", "float32", {"zero_stage": 3, "offload": True, "gradient_checkpointing": True}),
+    "zero2-bfloat16": ("untied", "bfloat16", {"zero_stage": 2}),
+    "zero3-bfloat16": ("untied", "bfloat16", {"zero_stage": 3, "gradient_checkpointing": True}),
+}
+
+
+def new_trainer(weights, world, dtype="float32", memory=None):
+    return Trainer(weights, settings({"micro_batch_tokens": 60} | (memory or {}), **RECIPE), world, dtype)
+
+
+def save(trainer, folder):
+    for part, write in (("weights", trainer.save_weights), ("state", trainer.save_state)):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+        write(folder / part)
+
+
+def restore(folder, *arguments):
+    trainer = new_trainer(folder / "weights", *arguments)
+    trainer.load_state(folder / "state")
+    return trainer
+
+
+def two_epochs(root, name, world, model, dtype, memory):
+    """An uneven epoch, saved after its first step; then one whose steps have work for only one rank."""
+    uneven, sparse, constant = pickle.loads((root / f"{model}.pickle").read_bytes())
+    trainer = new_trainer(root / model, world, dtype, memory)
+    # Rounded rotary frequencies would part the trainer from the sampler, but only at long lengths.
+    assert {buffer.dtype for buffer in trainer._engine.forward.buffers()} == {torch.float32}
+    for progress in trainer.update(uneven, DECODING, seed=1):
+        if progress.step == 1:
+            save(trainer, root / name / "warned")
+            snapshot = json.dumps(progress.snapshot())
+    metrics = [progress.metrics, train(trainer, constant), train(trainer, sparse)]
+    save(trainer, root / name / "end")
+    sampler = load_policy(root / model, dtype)
+    trainer.copy_weights_to(sampler)
+    saved = load_policy(root / name / "end/weights", dtype).network.state_dict()
+    copied = all(torch.equal(weight, saved[key]) for key, weight in sampler.network.state_dict().items())
+    return {"metrics": metrics, "snapshot": snapshot, "copied": copied}
+
+
+def finish(root, source, name, snapshot, world, model, dtype, memory):
+    uneven, sparse, _ = pickle.loads((root / f"{model}.pickle").read_bytes())
+    trainer = restore(root / source / "warned", world, dtype, memory)
+    metrics = train(trainer, uneven, resume=json.loads(snapshot))
+    train(trainer, sparse)
+    save(trainer, root / name / "resumed")
+    return metrics
+
+
+def imitate(root, name, world):
+    examples = [([1, 2, first], [first, first + 1, 0]) for first in range(30, 35)]
+    cfg = WarmStartConfig(steps=2, batch_size=4, lr=1e-3, target_accuracy=1.0, probe_every=1)
+    trainer_cfg = settings({"zero_stage": 3})
+    return warm_start(root / "untied", examples, cfg, trainer_cfg, DECODING, world, "float32", 0, root / name)
+
+
+def failure(action, *arguments):
+    try:
+        action(*arguments)
+    except RlxError as error:
+        return str(error)
+    return "no error"
+
+
+def failures(root, world, memory):
+    trainer = new_trainer(root / "untied", world, "float32", memory)
+    uneven = pickle.loads((root / "untied.pickle").read_bytes())[0]
+    examples = trainer.measure([(each.prompt_ids, each.completion) for each in uneven[:1]], DECODING)
+    # The root of zero is finite, and its slope is not.
+    gradient = failure(trainer.step, examples, DECODING, lambda _, x: (x - x.detach()).sum().sqrt())
+    return {"gradient": gradient, "write": failure(trainer.save_weights, root / "blocked")}
+
+
+def behave_like_a_large_model():
+    """At the usual thresholds, a tiny model would fit in one chunk and one bucket, and never be released."""
+    from rlx.models import network
+    from rlx.training import zero
+
+    network.LOGITS_AT_ONCE = 260 * 5
+    usual = zero._settings
+
+    def scaled_down(*arguments):
+        config = usual(*arguments)
+        config["zero_optimization"] |= {
+            "reduce_bucket_size": 5000,
+            "sub_group_size": 10000,
+            "stage3_param_persistence_threshold": 16,
+            "stage3_max_reuse_distance": 0,
+            "stage3_prefetch_bucket_size": 2000,
+        }
+        return config
+
+    zero._settings = scaled_down
+
+
+def main(root):
+    behave_like_a_large_model()
+    world, results = World.join(), {}
+    for name, case in CASES.items():
+        results[name] = result = two_epochs(root, name, world, *case)
+        result["resumed"] = finish(root, name, name, result["snapshot"], world, *case)
+    alone = (root / "alone.snapshot").read_text()
+    finish(root, "alone-untied-float32", "from-alone", alone, world, *CASES["zero3"])
+    results["warm"] = imitate(root, "warm", world)
+    results["failures"] = [
+        failures(root, world, CASES[name][2]) for name in ("zero1", "zero2-offload", "zero3")
+    ]
+    (root / f"rank{world.rank}.json").write_text(json.dumps(results))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,132 @@
+"""Real DeepSpeed on three gloo ranks, started once for all cases. Three divides few of the tensors' sizes."""
+
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+
+import pytest
+import torch
+from models.specimens import lively_model, read_files, read_weights
+from needs import ROOT
+from training import ranks
+from training.epochs import graded, read_state
+
+from rlx.world import World
+
+each_case = pytest.mark.parametrize("name", ranks.CASES)
+
+
+def run_ranks(root, count, environment):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    shared |= {"PYTHONPATH": str(ROOT / "tests"), **environment}
+    with (root / "out").open("w") as out, (root / "err").open("w") as err, ThreadPoolExecutor(count) as pool:
+        children = [
+            subprocess.Popen(
+                [sys.executable, "-m", "training.ranks", root],
+                env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                stdout=out,
+                stderr=err,
+            )
+            for rank in range(count)
+        ]
+        try:
+            for ended in as_completed([pool.submit(child.wait) for child in children], timeout=900):
+                assert ended.result() == 0, (root / "err").read_text()[-6000:]
+        finally:
+            for child in children:
+                child.kill()
+    return [json.loads((root / f"rank{rank}.json").read_text()) for rank in range(count)]
+
+
+@pytest.fixture(scope="module", params=["gloo", "nccl"])
+def run(request, tmp_path_factory):
+    """The folder that everything was saved in, each rank's results, and those of a lone process."""
+    if request.param == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    root = tmp_path_factory.mktemp("zero")
+    for model in ("untied", "tied"):
+        folder = lively_model(root / model, tied=model == "tied", layers=1)
+        epochs = [graded(folder), graded(folder, [[0, 1]], seed=1), graded(folder, [[1, 1]], seed=2)]
+        (root / f"{model}.pickle").write_bytes(pickle.dumps(epochs))
+    alone = {
+        (model, dtype): ranks.two_epochs(root, f"alone-{model}-{dtype}", World(), model, dtype, {})
+        for model, dtype in {case[:2] for case in ranks.CASES.values()}
+    }
+    (root / "alone.snapshot").write_text(alone["untied", "float32"]["snapshot"])
+    (root / "blocked/config.json").mkdir(parents=True)
+    if request.param == "nccl":
+        return root, run_ranks(root, min(3, torch.cuda.device_count()), {}), alone
+    return root, run_ranks(root, 3, {"CUDA_VISIBLE_DEVICES": ""}), alone
+
+
+def assert_same_training(actual, expected):
+    torch.testing.assert_close(
+        read_weights(actual / "weights"), read_weights(expected / "weights"), atol=2e-6, rtol=0
+    )
+    torch.testing.assert_close(
+        read_state(actual / "state"), read_state(expected / "state"), atol=1e-6, rtol=1e-4
+    )
+
+
+@each_case
+def test_ranks_agree_with_one_process(run, name):
+    root, results, alone = run
+    model, dtype, _ = ranks.CASES[name]
+    expected = root / f"alone-{model}-{dtype}"
+    if dtype == "float32":
+        assert_same_training(root / name / "end", expected / "end")
+    else:
+        ours, theirs = (read_state(folder / "warned/state") for folder in (root / name, expected))
+        assert ours.keys() == theirs.keys()
+        for key in ours:
+            assert (ours[key] - theirs[key]).norm() <= 0.05 * theirs[key].norm(), key
+    tolerance = 1e-4 if dtype == "float32" else 0.05
+    for metrics, wanted in zip(results[0][name]["metrics"], alone[model, dtype]["metrics"], strict=True):
+        assert metrics == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10)
+    assert results[0][name]["metrics"][0]["grad_norm"] > ranks.RECIPE["max_grad_norm"]
+
+
+@each_case
+def test_an_epoch_resumes_bit_for_bit(run, name, request):
+    if "nccl" in request.node.name:
+        pytest.skip("GPU kernels do not promise the same bits")
+    root, results, _ = run
+    for part in ("weights", "state"):
+        assert read_files(root / name / "resumed" / part) == read_files(root / name / "end" / part)
+    assert results[0][name]["resumed"] == results[0][name]["metrics"][0]
+
+
+def test_a_half_done_epoch_moves_between_rank_counts(run):
+    root, results, _ = run
+    ranks.finish(root, "zero3", "to-alone", results[0]["zero3"]["snapshot"], World(), "untied", "float32", {})
+    for name in ("from-alone", "to-alone"):
+        assert_same_training(root / name / "resumed", root / "alone-untied-float32/end")
+
+
+def test_all_ranks_report_alike_and_update_their_samplers(run):
+    root, results, _ = run
+    assert all(result == results[0] for result in results)
+    assert all(results[0][name]["copied"] for name in ranks.CASES)
+    assert (root / "out").read_text() == ""
+
+
+def test_warm_start_agrees_with_one_process(run):
+    root, results, _ = run
+    assert results[0]["warm"] == pytest.approx(ranks.imitate(root, "warm-alone", World()), rel=1e-5)
+    torch.testing.assert_close(
+        read_weights(root / "warm"), read_weights(root / "warm-alone"), atol=2e-6, rtol=0
+    )
+
+
+def test_a_failure_on_one_rank_is_raised_on_all(run):
+    for result in run[1]:
+        for errors in result["failures"]:
+            assert "non-finite gradient" in errors["gradient"]
+            assert "Cannot write" in errors["write"]
