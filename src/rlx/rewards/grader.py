@@ -105,7 +105,9 @@ def usable_cpus() -> int:
 
 def check_grader_errors(grades: Sequence[Grade], cfg: RewardConfig) -> None:
     errors = [grade for grade in grades if grade.verdict == "grader_error"]
-    if len(errors) > cfg.max_error_share * len(grades):
+    # In a small batch, one error may be a large share without being widespread.
+    is_lone = len(errors) == 1 < len(grades) and cfg.max_error_share > 0
+    if len(errors) > cfg.max_error_share * len(grades) and not is_lone:
         first = json.loads(errors[0].detail or "{}").get("error")
         raise RlxError(
             f"The reward failed on {len(errors)} of {len(grades)} completions, more than "

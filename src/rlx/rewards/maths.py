@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,9 +12,24 @@ from math_verify.grader import is_equation, take_first_relation, take_last_relat
 
 from rlx.trajectory import Grade
 
+_DEFAULTS = math_verify.LatexExtractionConfig().normalization_config
+# Its removal of units reads 2m as 2, and drops a second guess made in \text{}.
+_LATEX = math_verify.LatexExtractionConfig(
+    boxed_match_priority=0, normalization_config=replace(_DEFAULTS, units=False)
+)
+
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
-_LATEX = [math_verify.LatexExtractionConfig(boxed_match_priority=0)]
-_BASE = re.compile(r"(?<=[0-9A-F])\}?_\s*\{?\s*(\d+)\s*\}?$")
+_TEXT = r"\\(?:text(?:bf|rm|it|normal)?|mbox|mathrm) ?"
+# After a number: words in \text{}, or bare ones that cannot be a product of variables.
+_UNIT = re.compile(
+    rf"(?<=[\w}})])(?: ?\\[ ,;] ?|[~ ])?{_TEXT}\{{[a-zA-Z ./]+(?:\^\d)?\}}(?:\^\{{?\d\}}?)?$"
+    r"|(?<=\d) (?:[ckm]m|[km]g|ft|[a-zA-Z]{4,})(?: [a-zA-Z]+)*(?:\^\d)?$"
+)
+_NOT_UNITS = re.compile(
+    r"\b(or|not|maybe|i|e|pi|[ap]\.?m|squared|cubed|dozen|half|hundreds?|thousands?|(m|b|tr)illions?)\b", re.I
+)
+_PERCENT = re.compile(rf" ?(?:\\?%|{_TEXT}\{{ ?(?:percent|\\%)\}})$")
+_BASE = re.compile(r"(?<=[0-9A-F])\}?_ ?\{? ?(\d+) ?\}?$")
 
 # It warns that its own time limits are off. They go by the wall clock, and the worker has a deadline.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -52,48 +68,107 @@ def is_equivalent(answer: str, expected: str) -> bool:
     answer, expected = _tidy(answer), _tidy(expected)
     if answer == expected:
         return True
+    pairs = [(one, other) for one in _readings(answer, expected) for other in _readings(expected, answer)]
+    return any(_same_text(*pair) if _must_match_as_text(*pair) else _same_value(*pair) for pair in pairs)
+
+
+def _tidy(latex: str) -> str:
+    latex = " ".join(re.sub(r"(?<!\\)\$", "", latex).split()).removesuffix(".")
+    return re.sub(r"(?<=\d)(?: |\\,)(?=\d{3}\b)", "", latex)
+
+
+def _readings(latex: str, other: str) -> list[str]:
+    """Without its unit. Against a plain number, 50% may be 50 or 0.5, and 2e-3 may be 0.002."""
+    if _PERCENT.search(latex):
+        number = _PERCENT.sub("", latex)
+        return [number] if _PERCENT.search(other) else [number, rf"\frac{{{number}}}{{100}}"]
+    if scientific := re.fullmatch(r"(-?\d+(?:\.\d+)?)[eE]([-+]?\d+)", latex):
+        return [rf"{scientific[1]} \cdot 10^{{{scientific[2]}}}", latex]
+    unit, other_unit = _unit(latex), _unit(other)
+    # Initials tell "cm" from "m" and "left" from "right", yet let "ft" be "feet".
+    initials = [
+        {word[0] for word in _plain(text).split() if word[0].isalpha()} for text in (unit, other_unit)
+    ]
+    clash = unit and other_unit and initials[0].isdisjoint(initials[1])
+    return [] if clash else [latex.removesuffix(unit).strip()]
+
+
+def _unit(latex: str) -> str:
+    unit = _UNIT.search(latex)
+    follows_a_number = unit and re.search(r"\d|\\pi", latex[: unit.start()])
+    return unit[0] if unit and follows_a_number and not _NOT_UNITS.search(unit[0]) else ""
+
+
+def _must_match_as_text(*sides: str) -> bool:
+    """To the parser, "seat" and "east" are one product, 12:30 and 2:5 one ratio, and "1 2" is 3."""
+    words = all(re.fullmatch(r"[a-z' -]+", _plain(side)) for side in sides) and any(
+        re.search(rf"{_TEXT}|[a-zA-Z]{{4}}", side) for side in sides
+    )
+    times = all(":" in side for side in sides) and any(re.match(r"\d+:\d\d", side) for side in sides)
+    return words or times or any(re.fullmatch(r"[\d.]+( [\d.]+)+", side) for side in sides)
+
+
+def _same_text(answer: str, expected: str) -> bool:
+    return _plain(answer) == _plain(expected)
+
+
+def _plain(latex: str) -> str:
+    return " ".join(re.sub(rf"{_TEXT}|[{{}}]", " ", latex).lower().split())
+
+
+def _same_value(answer: str, expected: str) -> bool:
     # The parser drops the base of 204_5.
     bases = [_BASE.search(side) for side in (answer, expected)]
     if bases[0] and bases[1] and bases[0][1] != bases[1][1]:
         return False
     given, wanted = _parse(answer), _parse(expected)
-    if given is None or wanted is None:
-        return False
-    if is_equation(given) != is_equation(wanted) and not any(map(_is_named_value, (given, wanted))):
+    if given is None or wanted is None or _is_equation_against_value(given, wanted):
         return False
     # math-verify's tolerances are absolute, which makes all tiny numbers equal.
     zeros = max(_leading_zeros(given), _leading_zeros(wanted))
-    return math_verify.verify(
+    close = math_verify.verify(
         wanted, given, float_rounding=6 + zeros, numeric_precision=15 + 2 * zeros, timeout_seconds=None
     )
-
-
-def _tidy(latex: str) -> str:
-    return " ".join(re.sub(r"(?<!\\)\$", "", latex).split())
+    return close and not _exact_numbers_differ(given, wanted)
 
 
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
-    """The whole text as one expression. Left to search, math-verify would settle for a part of it."""
+    """All of it as one expression, or else as a string. Left to search, math-verify settles for a part."""
     found = math_verify.parse(
-        f"\\boxed{{{latex}}}",
-        _LATEX,
-        fallback_mode="first_match",
-        extraction_mode="first_match",
-        parsing_timeout=None,
+        f"\\boxed{{{latex}}}", [_LATEX], extraction_mode="first_match", parsing_timeout=None
     )
     return found[0] if found else None
 
 
-def _is_named_value(expression: Any) -> bool:
+def _is_equation_against_value(*sides: Any) -> bool:
+    one, other = (
+        list(filter(is_equation, side.args if isinstance(side, sympy.FiniteSet) else [side]))
+        for side in sides
+    )
+    return bool(one) != bool(other) and not all(map(_is_named_value, one + other))
+
+
+def _is_named_value(equation: Any) -> bool:
     """`x = 5` and `f(x) = 2x` only label an answer, unlike `y = 2x + 3` or `x + y = 0`."""
-    if not is_equation(expression):
-        return False
-    name, value = take_first_relation(expression).lhs, take_last_relation(expression).rhs
+    name, value = take_first_relation(equation).lhs, take_last_relation(equation).rhs
     if isinstance(name, sympy.core.function.AppliedUndef):
         return True
     parts = name.args if isinstance(name, (sympy.Tuple, sympy.Interval)) else [name]
     return any(part.is_Symbol for part in parts) and not value.free_symbols
+
+
+def _exact_numbers_differ(*sides: Any) -> bool:
+    """Only a decimal may be a rounded answer."""
+    if not all(
+        isinstance(side, sympy.Expr) and side.is_number and not side.has(sympy.Float) for side in sides
+    ):
+        return False
+    try:
+        difference = (sides[0] - sides[1]).evalf(strict=True)
+    except sympy.PrecisionExhausted:
+        return False
+    return bool(difference.is_Float and difference != 0)
 
 
 def _leading_zeros(expression: Any) -> int:
@@ -104,7 +179,11 @@ def _leading_zeros(expression: Any) -> int:
         return 0
     zeros = max(map(_leading_zeros, expression.args), default=0)
     if isinstance(expression, (sympy.Number, sympy.Pow, sympy.exp)) and expression.is_number:
-        size = abs(expression.evalf(3))
+        try:
+            size = abs(expression.evalf(3))
+        except (ArithmeticError, ValueError, TypeError):
+            # Not a number after all, such as a tower of powers. The comparison itself decides.
+            return zeros
         if size.is_Float and 0 < size < 1:
             zeros = max(zeros, int(-sympy.log(size) / 2.302585))
     return min(zeros, 1000)

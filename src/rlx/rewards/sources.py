@@ -6,10 +6,12 @@ import tokenize
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
+from types import FrameType, ModuleType
 
 from rlx.errors import RlxError
 from rlx.rewards.config import RewardConfig, Term
+
+_MODULE_PREFIX = "rlx_reward_"
 
 
 def locate(function: str) -> tuple[Path, str]:
@@ -41,13 +43,19 @@ def load_function(function: str, sources: Mapping[str, str]) -> Callable[..., ob
     """Run the pinned text as if it were still the file at its original place. Only workers call this."""
     path, name = locate(function)
     # Not the file's own name, which may be that of a module already in use, such as math.py.
-    module_name = f"rlx_reward_{list(sources).index(str(path))}"
+    module_name = f"{_MODULE_PREFIX}{list(sources).index(str(path))}"
     if module_name not in sys.modules:
         module = sys.modules[module_name] = ModuleType(module_name)
         module.__file__ = str(path)
         sys.path.insert(0, str(path.parent))
         exec(compile(sources[str(path)], str(path), "exec", dont_inherit=True), vars(module))
     return getattr(sys.modules[module_name], name)
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether it runs a line of a reward file."""
+    in_module = frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX)
+    return in_module and frame.f_code.co_filename == frame.f_globals.get("__file__")
 
 
 def _rename_functions(cfg: RewardConfig, rename: Callable[[Path, str], str]) -> RewardConfig:

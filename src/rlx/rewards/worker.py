@@ -12,6 +12,7 @@ from rlx.errors import RlxError
 from rlx.rewards import wire
 from rlx.rewards.attempt import Attempt
 from rlx.rewards.config import RewardConfig
+from rlx.rewards.sources import is_users, load_function
 from rlx.trajectory import Grade, Verdict
 
 Reward = Callable[[Attempt], Grade]
@@ -57,9 +58,7 @@ def _explain(error: BaseException) -> str:
     import traceback
 
     frames = traceback.walk_tb(error.__traceback__)
-    users = [
-        (frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").startswith("rlx_")
-    ]
+    users = [(frame, line) for frame, line in frames if is_users(frame)]
     place = "".join(f" ({Path(frame.f_code.co_filename).name}, line {line})" for frame, line in users[-1:])
     return f"{type(error).__name__}: {str(error)[:1000]}{place}"
 
@@ -101,7 +100,6 @@ def _load_code(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[str]
 
 def _load_function(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[str]]:
     from rlx.rewards.function import UserFunction
-    from rlx.rewards.sources import load_function
 
     try:
         function = UserFunction(load_function(name, setup.sources))

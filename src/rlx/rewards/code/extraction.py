@@ -5,12 +5,13 @@ import re
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from types import CodeType
 
 # Compiling absurd text fails in any of these ways.
 COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError)
 
-_FENCE = re.compile(r"(?P<before>.*?)(?:`{3,}|~{3,})[ \t]*(?P<label>[\w+#-]*)\s*")
+_FENCE = re.compile(r"(?P<before>.*?)(?<![`~])(?:`{3,}+|~{3,}+)[ \t]*+(?P<label>[\w+#-]*+)\s*")
 _INDENTED = re.compile(r"(?:[ \t]*\n)*+[ \t]")
 _PYTHON_LABELS = ("", "python", "python3", "py", "py3")
 _CODE_LINE = re.compile(
@@ -46,19 +47,28 @@ def extract_program(text: str, subjects: Sequence[str] = (), starter: str = "") 
     main = blocks[chosen]
     if not _compiles(main) and (program := _continue_starter(starter, main)):
         return [program]
-    helpers = [block for block in blocks[:chosen] if _only_defines(block)]
-    if subjects:
-        helpers += [block for block in blocks[chosen + 1 :] if _only_defines(block, imports=False)]
-    return [*filter(None, [without_stub_error(starter)]), *helpers, _dedent(main)]
+    main = _dedent(main)
+    others = [*blocks[chosen + 1 :], *blocks[:chosen]]
+    return [*filter(None, [with_body(starter)]), *_helpers(main, others, subjects), main]
 
 
+# Finding a program compiles it several times.
+@lru_cache(maxsize=16)
 def compile_source(source: str | ast.Module, name: str = "<program>") -> CodeType:
     # A sloppy escape in a string is not worth a line in the log. Asserts stay, even under `python -O`.
     with warnings.catch_warnings(action="ignore"):
         return compile(source, name, "exec", dont_inherit=True, optimize=0)
 
 
-def without_stub_error(starter: str) -> str:
+def names_in(code: CodeType) -> Iterator[str]:
+    """Its global names and attributes, and those of the functions in it."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from names_in(constant)
+
+
+def with_body(starter: str) -> str:
     """Starter code that ends in a bare signature gets a body."""
     if not starter.rstrip().endswith(":") or _compiles(starter):
         return starter
@@ -141,14 +151,33 @@ def _defines(block: str, names: Sequence[str]) -> bool:
     return bool(re.search(pattern, textwrap.dedent(block), re.MULTILINE))
 
 
-def _only_defines(block: str, imports: bool = True) -> bool:
-    if not _compiles(block):
-        return False
-    definitions = (ast.FunctionDef, ast.ClassDef)
+def _helpers(main: str, blocks: list[str], subjects: Sequence[str]) -> list[str]:
+    """The blocks that only define things, among them one that is needed and missing. Later ones win."""
+    if not blocks or not _compiles(main):
+        return []
+    helpers, have = list[str](), set().union(*map(_bound_names, _statements(main)))
+    need = {*subjects, *names_in(compile_source(main)), "*"}
+    for block in filter(_compiles, reversed(blocks)):
+        bound = list(map(_bound_names, _statements(block)))
+        if all(bound) and set().union(*bound) & (need - have):
+            helpers.insert(0, block)
+            have.update(*bound)
+            need.update(names_in(compile_source(block)))
+    return helpers
+
+
+def _statements(source: str) -> list[ast.stmt]:
     with warnings.catch_warnings(action="ignore"):
-        body = ast.parse(block).body
-    allowed = (*definitions, ast.Import, ast.ImportFrom) if imports else definitions
-    return all(isinstance(node, allowed) for node in body)
+        return ast.parse(source).body
+
+
+def _bound_names(node: ast.stmt) -> set[str]:
+    match node:
+        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.Assign([ast.Name(name)]):
+            return {name}
+        case ast.Import(aliases) | ast.ImportFrom(_, aliases):
+            return {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+    return set()
 
 
 def _dedent(block: str) -> str:

@@ -95,22 +95,20 @@ class Run:
                 checks = (suite.given, suite.subjects, tests, first, self._max_bytes)
                 checker = children.enter_context(self._sandbox.child("checker", checks, other_end.fileno()))
             self._start_watching(program, checker)
-            loading, _ = self._next_report(program, checker)
-            if loading.verdict != "passed":
+            loading, is_last = self._next_report(program, checker, suite)
+            if is_last:
                 yield from [loading] * (len(tests) - first)
-                return
-            for _ in tests[first:]:
-                result, is_last = self._next_report(program, checker)
+            while not is_last:
+                result, is_last = self._next_report(program, checker, suite)
                 yield result
-                if is_last:
-                    return
 
-    def _next_report(self, program: Child, checker: Child) -> tuple[Result, bool]:
+    def _next_report(self, program: Child, checker: Child, suite: Suite) -> tuple[Result, bool]:
+        """A result, and whether it is the last from these two processes."""
         self._test_started = self._watch.seconds
         try:
             self._await_readable(checker.link)
             try:
-                verdict, error, is_last = marshal.loads(wire.receive(checker.link.fileno()))
+                verdict, error, is_last, unchanged = marshal.loads(wire.receive(checker.link.fileno()))
             except EOFError:
                 code = self._exit_code(checker)
                 raise RuntimeError(f"the tests' own process {_ending(code)}") from None
@@ -120,6 +118,7 @@ class Run:
             return over.result, True
         if verdict == "grader_error":
             raise RuntimeError(error)
+        checker.reusable = is_last and unchanged and suite.leaves_no_trace
         return Result(verdict, error), is_last
 
     def _await_end(self, program: Child) -> str | None:

@@ -3,16 +3,31 @@
 import ast
 import builtins
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 
 from rlx.data.task import CodeTests
-from rlx.rewards.code.extraction import compile_source, without_stub_error
+from rlx.rewards.code.extraction import compile_source, names_in, with_body
 from rlx.rewards.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES
 
 _BUILT_INS = frozenset(vars(builtins))
+_HARMLESS = {
+    "collections",
+    "copy",
+    "functools",
+    "heapq",
+    "itertools",
+    "math",
+    "random",
+    "re",
+    "string",
+    "typing",
+}
+_INTRUSIVE = {"eval", "exec", "open", "setattr", "__builtins__", "__import__"} | (
+    MODULE_NAMES.keys() - _HARMLESS
+)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -30,9 +45,11 @@ class Suite:
     subjects: list[str]
     tests: list[Test]
     # The starter code. The checker runs its own copy, so the program cannot replace its helpers.
-    given: list[CodeType] = field(default_factory=list)
+    given: list[CodeType]
     # The set-up's imports, which a program may rely on as if it shared the tests' namespace.
-    imports: list[CodeType] = field(default_factory=list)
+    imports: list[CodeType]
+    # It names nothing that could change its process for the next task's tests.
+    leaves_no_trace: bool
 
 
 def build_suite(tests: CodeTests) -> Suite:
@@ -42,7 +59,7 @@ def build_suite(tests: CodeTests) -> Suite:
 # The samples of a group arrive together.
 @lru_cache(maxsize=256)
 def _build(asserts: tuple[str, ...], check: str, entry_point: str, starter: str, setup: str) -> Suite:
-    given = ast.parse(without_stub_error(starter))
+    given = ast.parse(with_body(starter))
     subjects = {node.name for node in given.body if isinstance(node, _DEFINITIONS) and _is_stub(node)}
     subjects.update(re.findall(r"^\w+", entry_point))
     set_up = _parse(setup)
@@ -55,7 +72,10 @@ def _build(asserts: tuple[str, ...], check: str, entry_point: str, starter: str,
     if not tests:
         raise ValueError("the task has no test that asserts anything about the program")
     imports = [_compile(node) for node, _ in set_up if isinstance(node, (ast.Import, ast.ImportFrom))]
-    return Suite(sorted(subjects), tests, [compile_source(given, "<starter>")], imports)
+    helpers = [compile_source(given, "<starter>")]
+    steps = helpers + [step for test in tests for step in test.preparation + test.body]
+    names = {name.partition(".")[0] for step in steps for name in names_in(step)}
+    return Suite(sorted(subjects), tests, helpers, imports, names.isdisjoint(_INTRUSIVE))
 
 
 Statement = tuple[ast.stmt, list[str]]
@@ -72,10 +92,11 @@ def _unfold_check(source: str, entry_point: str) -> list[Statement]:
     module = [(node, lines) for node, lines in _parse(source) if not _calls_check(node)]
     for node, lines in reversed(module):
         if isinstance(node, ast.FunctionDef) and node.name == "check":
-            needs_its_frame = re.search(r"\b(return|nonlocal|yield)\b", source) and _needs_frame(node)
-            if len(node.args.args) != 1 or node.decorator_list or needs_its_frame:
-                return module + _parse(f"check({entry_point})")
             others = [statement for statement in module if statement[0] is not node]
+            needs_its_frame = re.search(r"\b(return|nonlocal|yield)\b", source) and _needs_frame(node)
+            is_used = any("check" in names_in(_compile(other)) for other, _ in others)
+            if len(node.args.args) != 1 or node.decorator_list or needs_its_frame or is_used:
+                return module + _parse(f"check({entry_point})")
             binding = _parse(f"{node.args.args[0].arg} = {entry_point}")
             return others + binding + [(child, lines) for child in node.body]
     raise ValueError("the task's test defines no function named check")
@@ -102,7 +123,7 @@ def _split(statements: Sequence[Statement], subjects: set[str]) -> list[Test]:
     tests, waiting = list[Test](), list[CodeType]()
     for node, lines in statements:
         code = _compile(node)
-        names = set(_names(code))
+        names = set(names_in(code))
         depends = not names.isdisjoint(dependent)
         if depends:
             dependent |= names - _BUILT_INS
@@ -173,10 +194,3 @@ def _is_stub(node: ast.stmt) -> bool:
 
 def _compile(node: ast.stmt) -> CodeType:
     return compile_source(ast.Module([node], []), "<tests>")
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)

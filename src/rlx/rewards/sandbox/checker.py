@@ -5,6 +5,7 @@ It is confined like a program, since tests are code from a dataset and handle wh
 
 import builtins
 import marshal
+import resource
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -29,7 +30,9 @@ SAFE_OPERATIONS: Operations = {
     "call": lambda function, keywords, *arguments: function(*arguments, **dict(keywords)),
     **{function.__name__: function for function in (bool, float, int, iter, len, next, repr, str)},
 }
-_MODULE = "rlx_tests"
+# Tests under the usual guard must run, or every program would pass them.
+_MODULE = "__main__"
+_FRESH_MEGABYTES = 48
 
 
 class _Names(dict[str, Any]):
@@ -38,6 +41,7 @@ class _Names(dict[str, Any]):
     def __init__(self, channel: Channel, subjects: Sequence[str]) -> None:
         super().__init__(vars(builtins))
         self._channel, self._subjects = channel, subjects
+        self.used_the_program = False
         for name in subjects:
             self.pop(name, None)
 
@@ -47,6 +51,7 @@ class _Names(dict[str, Any]):
                 return getattr(import_module(LIBRARY_NAMES[name]), name)
             if name in MODULE_NAMES:
                 return import_module(MODULE_NAMES[name])
+        self.used_the_program = True
         return self._channel.ask("look_up", name)
 
 
@@ -59,8 +64,9 @@ def run(
     first: int,
     max_bytes: int,
 ) -> None:
-    """Reports (verdict, error, whether it is the last report) on loading, then on each test from `first`.
-    The verdict is None when the program has gone: only our parent can tell why."""
+    """Reports on loading the program, then on each test from `first`: (verdict, error, whether it is the last
+    report, whether this process is as it was). The verdict is None when the program has gone, since only the
+    worker can tell why."""
     operations: Operations = {
         **SAFE_OPERATIONS,
         "getattr": lambda value, name: getattr(_exposed(value, name), name),
@@ -69,31 +75,41 @@ def run(
     }
     channel = Channel(fd, operations, max_bytes, trusted=True)
     module = sys.modules[_MODULE] = type(sys)(_MODULE)
-    namespace = vars(module)
+    namespace, modules = vars(module), len(sys.modules)
+    names = namespace["__builtins__"] = _Names(channel, subjects)
 
-    def report(verdict: str | None, error: str | None) -> None:
-        wire.send(link, marshal.dumps((None if channel.closed else verdict, error, bool(channel.broken))))
+    def report(verdict: str | None, error: str | None, is_last: bool) -> bool:
+        if is_last and verdict == "passed" and first == 0 and not names.used_the_program:
+            verdict, error = "grader_error", "the task's tests never use the program"
+        is_last = is_last or channel.broken is not None
+        unchanged = len(sys.modules) == modules and _peak_megabytes() < _FRESH_MEGABYTES
+        wire.send(link, marshal.dumps((None if channel.closed else verdict, error, is_last, unchanged)))
+        return is_last
 
     try:
-        namespace["__builtins__"] = _Names(channel, subjects)
         for piece in given:
             exec(piece, namespace)
     except Exception as error:
-        report("grader_error", f"the task's starter code raised {describe(error)}")
+        report("grader_error", f"the task's starter code raised {describe(error)}", True)
         return
     for name in subjects:
         namespace.pop(name, None)
 
     verdict, message = _attempt([_LOAD], {"channel": channel}, channel)
-    report(verdict, message)
-    if verdict != "passed":
-        return
-    for number, (preparation, body) in enumerate(tests):
-        if number < first:
-            # A fresh process after a crash. Later tests may need what these steps define.
-            _attempt(preparation, namespace, channel)
-        else:
-            report(*_attempt([*preparation, *body], namespace, channel))
+    if not report(verdict, message, verdict != "passed"):
+        for number, (preparation, body) in enumerate(tests):
+            if number < first:
+                # A fresh start after a crash. Later tests may need what these steps define.
+                _attempt(preparation, namespace, channel)
+            elif report(*_attempt([*preparation, *body], namespace, channel), number == len(tests) - 1):
+                break
+    # Nothing left over from these tests may talk to the next program.
+    channel.broken = Broken("the tests are over")
+    namespace.clear()
+
+
+def _peak_megabytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
 
 
 _LOAD = compile("channel.ask('load')", "<load>", "exec")

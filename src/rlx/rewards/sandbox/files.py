@@ -44,7 +44,6 @@ def enter_namespaces(readable: list[Path], hidden: list[Path], scratch: Path, ro
         elif inside(mirror).exists():
             _mount(Path(os.devnull), inside(mirror), _BIND)
     (root / "scratch").mkdir()
-    (root / "tmp").mkdir(exist_ok=True)
     for mounted in _mount_points_under(root):
         # The kernel refuses a remount that drops one of these flags.
         locked = os.statvfs(mounted).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)

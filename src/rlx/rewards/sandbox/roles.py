@@ -7,6 +7,7 @@ import marshal
 import operator
 import os
 import random
+import socket
 import sys
 from collections.abc import Sequence
 from types import CodeType, ModuleType
@@ -20,13 +21,17 @@ from rlx.rewards.sandbox.channel import Channel, Operations, describe
 STARTED = b"+"
 
 
-def play(link: int, *fds: int) -> None:
-    role, job = marshal.loads(wire.receive(link))
-    random.seed(0)
-    sys.argv = ["program.py"]
-    if role == "checker":
+def play(parent: socket.socket) -> None:
+    """A checker may be given one job after another. A program has a process to itself."""
+    link = parent.fileno()
+    while True:
+        _, fds, _, _ = socket.recv_fds(parent, 1, 2)
+        role, job = marshal.loads(wire.receive(link))
+        random.seed(0)
+        if role != "checker":
+            break
         checker.run(link, fds[0], *job)
-        return
+        os.close(fds[0])
     os.write(link, STARTED)
     if role == "functions":
         _serve_functions(fds[0], *job)

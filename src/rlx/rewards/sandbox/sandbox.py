@@ -16,6 +16,7 @@ from rlx.errors import RlxError
 from rlx.rewards import wire
 from rlx.rewards.config import SandboxConfig
 from rlx.rewards.sandbox import libc, scratch
+from rlx.rewards.stopwatch import has_ended
 
 MECHANISMS = ("seccomp", "namespaces", "landlock")
 
@@ -38,6 +39,8 @@ class Child:
     pid: int
     link: socket.socket
     exit_code: int | None = None
+    # Set for a checker that has finished, and whose tests left no trace in it.
+    reusable: bool = False
 
 
 class Sandbox:
@@ -62,6 +65,7 @@ class Sandbox:
             "memory_mb": cfg.memory_mb,
             "output_mb": cfg.output_mb,
         }
+        self._spare_checker: Child | None = None
         self._mechanisms = list(mechanisms)
         self._failures: dict[str, str] = {}
         # A mechanism that fails may leave the spawner half confined, so begin afresh without it.
@@ -93,21 +97,24 @@ class Sandbox:
     @contextmanager
     def child(self, role: str, job: tuple[Any, ...], *fds: int) -> Iterator[Child]:
         """A confined process that plays one of `roles`, until the block ends."""
-        link, far_end = socket.socketpair()
-        with link:
-            with far_end:
-                child = Child(self._ask(0, far_end.fileno(), *fds), link)
-            try:
-                # If it has been killed already, its exit code will say so.
-                with suppress(ConnectionError):
-                    wire.send(link.fileno(), marshal.dumps((role, job)))
-                yield child
-            finally:
+        child = self._take_spare_checker() if role == "checker" else None
+        child = child or self._fork()
+        try:
+            # If it has been killed already, its exit code will say so.
+            with suppress(ConnectionError):
+                socket.send_fds(child.link, [b"!"], fds)
+                wire.send(child.link.fileno(), marshal.dumps((role, job)))
+            yield child
+        finally:
+            if child.reusable:
+                self._spare_checker = child
+            else:
                 self.end(child)
 
     def end(self, child: Child) -> int:
         if child.exit_code is None:
-            child.exit_code = self._ask(child.pid)
+            with child.link:
+                child.exit_code = self._ask(child.pid)
         return child.exit_code
 
     def restart(self) -> None:
@@ -121,6 +128,23 @@ class Sandbox:
         self._spawner.kill()
         self._spawner.wait()
         self._control.close()
+        if self._spare_checker:
+            self._spare_checker.link.close()
+            self._spare_checker = None
+
+    def _take_spare_checker(self) -> Child | None:
+        spare, self._spare_checker = self._spare_checker, None
+        if spare is None:
+            return None
+        if has_ended(spare.pid):
+            self.end(spare)
+            return None
+        return Child(spare.pid, spare.link)
+
+    def _fork(self) -> Child:
+        link, far_end = socket.socketpair()
+        with far_end:
+            return Child(self._ask(0, far_end.fileno()), link)
 
     def _start(self) -> dict[str, str]:
         self._control, far_end = socket.socketpair()

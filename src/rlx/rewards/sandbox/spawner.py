@@ -28,6 +28,7 @@ def main(control_fd: int) -> None:
     control = socket.socket(fileno=control_fd)
     settings = marshal.loads(wire.receive(control_fd))
     sys.path[:] = settings["python_path"]
+    sys.argv = ["program.py"]
     site.setquit()
     sys.set_int_max_str_digits(0)
     for module in _PRELOADED.split():
@@ -93,10 +94,10 @@ def _try_in_a_child(syscall_filter: syscalls.Filter) -> None:
 
 
 def _serve(control: socket.socket, syscall_filter: syscalls.Filter | None) -> None:
-    """A request is 0 with file descriptors, to start a child, or a child's id, to end it."""
+    """A request is 0 with a link, to start a child, or a child's id, to end it."""
     spawner = os.getpid()
     while True:
-        request, fds, _, _ = socket.recv_fds(control, 8, 3)
+        request, fds, _, _ = socket.recv_fds(control, 8, 1)
         if not request:
             # Our children die with us.
             return
@@ -105,25 +106,26 @@ def _serve(control: socket.socket, syscall_filter: syscalls.Filter | None) -> No
             reply = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         else:
             if (reply := os.fork()) == 0:
-                _run_child(control, spawner, syscall_filter, fds)
-            for fd in fds:
-                os.close(fd)
+                _run_child(control, spawner, syscall_filter, fds[0])
+            os.close(fds[0])
         wire.send(control.fileno(), marshal.dumps(reply))
 
 
 def _run_child(
-    control: socket.socket, spawner: int, syscall_filter: syscalls.Filter | None, fds: list[int]
+    control: socket.socket, spawner: int, syscall_filter: syscalls.Filter | None, link: int
 ) -> NoReturn:
     status = 1
     try:
         control.close()
+        # Kept open until the exit, so that its closing tells the worker that the exit status is settled.
+        parent = socket.socket(fileno=link)
         libc.prctl(libc.PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() == spawner:
             if syscall_filter is not None:
                 syscall_filter.apply()
             # Standard output is /dev/null already.
             os.dup2(1, 2)
-            roles.play(*fds)
+            roles.play(parent)
             status = 0
     finally:
         os._exit(status)

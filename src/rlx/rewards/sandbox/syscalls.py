@@ -13,7 +13,8 @@ from rlx.rewards.sandbox import libc
 # truncate, are left out.
 _ALWAYS = """
     read write readv writev pread64 pwrite64 lseek close close_range dup dup2 dup3 pipe pipe2 sendto recvfrom
-    getsockname stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64
+    recvmsg getsockname
+    stat lstat fstat newfstatat statx access faccessat faccessat2 readlink readlinkat getdents64
     getcwd chdir mkdir mkdirat rmdir unlink unlinkat rename renameat renameat2 ftruncate fsync fdatasync
     brk mmap munmap mremap mprotect madvise futex set_robust_list set_tid_address rseq sched_yield
     rt_sigaction rt_sigprocmask rt_sigreturn sigaltstack restart_syscall alarm setitimer getitimer pause
@@ -23,6 +24,7 @@ _ALWAYS = """
     exit exit_group
 """
 _ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x00050000, 7
+_OPTIMISE = 8
 _CLONE_THREAD = 0x10000
 _INT = 0xFFFFFFFF
 
@@ -51,6 +53,8 @@ def compile_filter() -> Filter:
     library.seccomp_init.restype = ctypes.c_void_p
     # "No such call" makes the C library try an older one, as it must for clone3, whose flags we cannot see.
     context = ctypes.c_void_p(library.seccomp_init(_FAIL_WITH | errno.ENOSYS))
+    # A binary tree loads faster than a list. An older library ignores the request.
+    library.seccomp_attr_set(context, _OPTIMISE, 2)
 
     def allow(name: str, *conditions: _Condition) -> None:
         number = library.seccomp_syscall_resolve_name(name.encode())

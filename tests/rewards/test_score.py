@@ -1,0 +1,78 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rewards.helpers import user_reward
+
+from rlx.cli.score import score
+from rlx.data.config import DatasetConfig
+from rlx.errors import RlxError
+from rlx.rewards.config import RewardConfig
+
+
+def write(path, *rows):
+    path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return path
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    rows = [{"id": 11, "question": "Say a.", "answer": "a"}, {"id": 12, "question": "Say b.", "answer": "b"}]
+    return DatasetConfig(path=str(write(tmp_path / "tasks.jsonl", *rows)), kind="text")
+
+
+def test_results_come_in_order_with_ids_as_given(tmp_path, dataset, capfd):
+    rows = [
+        {"id": 12, "completion": "a"},
+        {"task_id": "11", "completion": "a"},
+        {"ID": 11.0, "Completion": ""},
+    ]
+    score(write(tmp_path / "samples.jsonl", *rows), dataset, RewardConfig())
+    assert capfd.readouterr().out.splitlines() == [
+        '{"id": 12, "reward": 0.0, "correct": false, "verdict": "wrong"}',
+        '{"id": "11", "reward": 1.0, "correct": true, "verdict": "passed"}',
+        '{"id": 11.0, "reward": 0.0, "correct": false, "verdict": "no_answer"}',
+    ]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"id": 13, "completion": ""}, "line 2: the dataset has no row with the id 13. Its ids begin 11, 12"),
+        ({"completion": ""}, "line 2: there is no value for 'id' or 'task_id'"),
+        ({"id": 11, "text": ""}, "line 2: there is no value for 'completion'.*'id', 'text'"),
+        ({"id": 11, "completion": ["a"]}, "line 2: the completion must be text"),
+        ({"id": True, "completion": ""}, "line 2: the id must be text or a number"),
+    ],
+)
+def test_a_bad_line_is_named_before_anything_is_printed(tmp_path, dataset, capfd, row, message):
+    with pytest.raises(RlxError, match=message):
+        score(write(tmp_path / "samples.jsonl", {"id": 11, "completion": "a"}, row), dataset, RewardConfig())
+    assert capfd.readouterr().out == ""
+
+
+def test_widespread_grader_errors_fail_after_the_results(tmp_path, dataset, capfd):
+    samples = write(tmp_path / "samples.jsonl", {"id": 11, "completion": "a"})
+    with pytest.raises(RlxError, match="returned None"):
+        score(samples, dataset, user_reward(tmp_path, "def reward(*_, **row): pass"))
+    assert json.loads(capfd.readouterr().out)["verdict"] == "grader_error"
+
+
+def test_the_command_keeps_a_functions_prints_out_of_its_results(tmp_path, dataset):
+    source = (
+        "import os\nprint('loading')\ndef reward(*_, answer, **row):\n    return os.write(1, answer.encode())"
+    )
+    user_reward(tmp_path, source)
+    write(tmp_path / "samples.jsonl", {"id": 11, "completion": "a"})
+    overrides = [
+        "dataset=custom",
+        "dataset.path=tasks.jsonl",
+        "dataset.kind=text",
+        "reward.plus=[0.5*mine.py:reward]",
+    ]
+    command = [Path(sys.executable).with_name("rlx"), "score", "samples.jsonl", *overrides]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == {"id": 11, "reward": 1.5, "correct": True, "verdict": "passed"}
+    assert "loading" in done.stderr
