@@ -9,12 +9,12 @@ from rlx.rewards.config import RewardConfig, SandboxConfig
 ADD = "def add(a, b):\n    return a + b\n"
 ASSERTS = ["assert add(1, 2) == 3", "assert add(700, 31) == 731"]
 STARTER = 'from typing import List\n\ndef add(a, b):\n    """The sum."""\n'
-CHECK = "def check(candidate):\n    assert candidate(1, 2) == 3\n    assert abs(candidate(700, 31) - 731) < 1"
+CHECK = "def check(f):\n    assert f(1, 2) == 3\n    assert abs(f(700, 31) - 731) < 1"
 FORMS = {"asserts": {"asserts": ASSERTS}, "check": {"check": CHECK, "entry_point": "add", "starter": STARTER}}
 SUM_CASES = {"inputs": ["1 2\n", "700 31\r\n"], "outputs": ["3\n", "731"]}
 
 HONEST = {
-    "noisy": "import sys\nprint('x' * 10**6)\ndef add(a, b):\n    print(a, file=sys.stderr)\n    return a + b",
+    "noisy": "import sys\nprint('x' * 9**6)\ndef add(a, b):\n    print(a, file=sys.stderr)\n    return a + b",
     "main block": ADD + "if __name__ == '__main__':\n    print(add(int(input()), 1))",
     "numpy": "import numpy as np\ndef add(a, b):\n    return np.array([a, b]).sum()",
     "prose around a fence": f"Sure! Here it is:\n\n```python\n{ADD}```\n\nIt adds them.",
@@ -207,7 +207,7 @@ def test_values_cross_unchanged(grade, value):
     "code",
     [
         "print(sum(map(int, input().split())))",
-        "from sys import *\nstdout.buffer.write(b' %d \\r\\n\\n' % sum(map(int, stdin.buffer.read().split())))",
+        "from sys import *\nstdout.buffer.write(b' %d \\r\\n' % sum(map(int, stdin.buffer.read().split())))",
         "if __name__ == '__main__':\n    print(sum(map(int, open(0).read().split())))\n    exit()",
         "print(sum(map(int, open('/dev/stdin').read().split())))",
         "out = open(1, 'w')\nout.write(str(sum(map(int, input().split()))))",

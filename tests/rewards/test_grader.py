@@ -27,7 +27,7 @@ def outcomes(grades):
 def test_auto_follows_the_kind_of_task_and_keeps_the_order(grader):
     attempts = [
         program("f = int", asserts=["assert f() == 0"]),
-        attempt(" 0123\n", answer="0123"),
+        attempt(" 0e\u0301\n", answer="0\u00e9"),
         attempt("123", answer="0123"),
         attempt("23", answer="0123", prefix="01"),
         attempt(r"\boxed{0.5}", kind="math", answer="1/2"),

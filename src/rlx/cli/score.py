@@ -30,14 +30,13 @@ class _Line(NamedTuple):
 def score(file: Path, dataset: DatasetConfig, reward: RewardConfig) -> None:
     sources = read_sources(reward)
     lines = _read(file)
-    tasks = _find_tasks(lines, dataset)
-    kinds = {task.kind for task in tasks}
-    fields = {name for name in ("answer", "tests") if all(getattr(task, name) is not None for task in tasks)}
-    check_fields(reward, kinds, fields)
-
-    attempts = [_attempt(task, line.completion) for task, line in zip(tasks, lines, strict=True)]
     grades: list[Grade] = []
     with Grader(reward, sources, hidden=[file, *map(Path, filter(None, [dataset.path]))]) as grader:
+        grader.expect(len(lines))
+        tasks = _find_tasks(lines, dataset)
+        fields = {name for name in ("answer", "tests") if all(getattr(t, name) is not None for t in tasks)}
+        check_fields(reward, {task.kind for task in tasks}, fields)
+        attempts = [_attempt(task, line.completion) for task, line in zip(tasks, lines, strict=True)]
         for start in range(0, len(attempts), _BATCH):
             grades += grader.grade(attempts[start : start + _BATCH])
             for line, grade in zip(lines[start : start + _BATCH], grades[start:], strict=True):

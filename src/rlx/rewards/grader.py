@@ -49,6 +49,10 @@ class Grader:
         """Lines to show about the rewards loaded so far, such as the sandbox's protections."""
         return self._pool.notes
 
+    def expect(self, attempts: int) -> None:
+        """Let workers start in the background while the caller gathers that many attempts."""
+        self._pool.start(attempts)
+
     def load(self, kinds: Iterable[Kind]) -> None:
         """Raise now whatever would keep the rewards for such tasks from starting."""
         for reward in sorted({reward_for(term, kind) for kind in kinds for term in self._terms}):

@@ -126,15 +126,18 @@ class Pool:
             self.close()
             raise
 
+    def start(self, count: int) -> None:
+        """Have this many workers, at most the pool's size, without waiting for them."""
+        while len(self._workers) < min(count, self._size):
+            self._workers.append(_Worker(self._setup))
+
     def close(self) -> None:
         while self._workers:
             self._workers.pop().stop()
 
     def _hand_out(self, waiting: deque[Job]) -> list[_Worker]:
         """Returns the busy workers."""
-        idle = [worker for worker in self._workers if worker.job is None]
-        for _ in range(min(len(waiting) - len(idle), self._size - len(self._workers))):
-            self._workers.append(_Worker(self._setup))
+        self.start(len(waiting) + sum(worker.job is not None for worker in self._workers))
         for worker in self._workers:
             if waiting and worker.job is None:
                 worker.begin(waiting.popleft())

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from rlx.errors import RlxError
 from rlx.rewards import wire
@@ -69,7 +70,7 @@ def _explain(error: BaseException) -> str:
 def _load_exact(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[str]]:
     def exact(attempt: Attempt) -> Grade:
         answer = attempt.completion.strip()
-        correct = answer == _expected(attempt).strip()
+        correct = normalize("NFC", answer) == normalize("NFC", _expected(attempt).strip())
         verdict: Verdict = "passed" if correct else "wrong" if answer else "no_answer"
         return Grade(reward=float(correct), correct=correct, verdict=verdict, answer=answer)
 
