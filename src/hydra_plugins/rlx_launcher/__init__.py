@@ -1,4 +1,4 @@
-"""Hydra's way into rlx. Every Hydra application imports this, so it imports nothing of rlx until it is used."""
+"""Hydra's way into rlx. Every Hydra application imports this, so it imports rlx only when it is used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class RlxLauncher(submitit_launcher.SlurmLauncher):
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> Sequence[JobReturn]:
         from rlx.cli.launch import launch_many
 
-        return launch_many(self.hydra_context, self.config, job_overrides)
+        return launch_many(self.hydra_context, self.config, job_overrides, initial_job_idx)
 
 
 @dataclass

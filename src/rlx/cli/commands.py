@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rlx.cli.display import print_table, print_tracking, program, quoted
+from rlx.cli.display import next_steps, print_table, print_tracking
 from rlx.cli.progress import describe
 from rlx.errors import RlxError
 from rlx.launchers import ending
@@ -20,8 +20,8 @@ from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
-# Stages to show on each side of where the run is.
-_NEARBY = 12
+# Stages to show, around where the run is.
+_SHOWN = 20
 
 
 def status(run: Run, json: bool) -> None:
@@ -42,18 +42,17 @@ def status(run: Run, json: bool) -> None:
     here = next(
         (index for index, item in enumerate(now.stages) if item.state != "completed"), len(now.stages)
     )
-    shown = now.stages[max(0, here - _NEARBY) : here + _NEARBY]
+    first = max(0, min(here - _SHOWN // 2, len(now.stages) - _SHOWN))
+    shown = now.stages[first : first + _SHOWN]
     print_table(("stage", "epoch", "state", "shards", "job"), [_row(item) for item in shown])
     if len(shown) < len(now.stages):
-        print(f"{here} of {len(now.stages)} stages lie behind. --json lists them all.")
+        print(f"({len(shown)} of {len(now.stages)} stages; --json lists them all)")
     latest = {found.stage.name: found for found in reports(run, now.launch.graph)}
     for found in latest.values():
         print(describe(found, now.launch.cfg.epochs))
     print_tracking(now.launch)
     if now.state in ("failed", "cancelled"):
-        print(
-            f"See: {program('rlx')} logs {quoted(run.path)}\nContinue: {program('rlx')} resume {quoted(run.path)}"
-        )
+        print(next_steps(run.path))
 
 
 def _row(item: StageStatus) -> tuple[Any, ...]:

@@ -36,6 +36,14 @@ def program(name: str) -> str:
     return quoted(beside) if beside.exists() and shutil.which(name) != str(beside) else name
 
 
+def command(name: str, run: Path) -> str:
+    return f"{program('rlx')} {name} {quoted(run)}"
+
+
+def next_steps(run: Path) -> str:
+    return f"See:      {command('logs', run)}\nContinue: {command('resume', run)}"
+
+
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(*headings, box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, pad_edge=False)
     for row in rows:
@@ -110,6 +118,4 @@ def print_tracking(launch: Launch) -> None:
     else:
         print(f"MLflow: {hide(uri)}")
     if problem := tracking_problem(launch.run):
-        print(
-            f"MLflow is behind ({problem}). Catch it up with: {program('rlx')} sync {quoted(launch.run.path)}"
-        )
+        print(f"MLflow is behind ({problem}). Catch it up with: {command('sync', launch.run.path)}")

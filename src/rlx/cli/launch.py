@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from rlx.cli.reporting import reporting_errors, start_logging
@@ -47,17 +47,19 @@ def _unless_failed(result: object) -> object:
     return result
 
 
-def launch_many(context: HydraContext, sweep: DictConfig, batch: Sequence[Sequence[str]]) -> list[JobReturn]:
+def launch_many(
+    context: HydraContext, sweep: DictConfig, batch: Sequence[Sequence[str]], first: int
+) -> list[JobReturn]:
     """The launcher plugin's work: a batch of -m's runs."""
     from rlx.cli.sweep import launch_sweep
 
     start_logging()
     plain_sweep = str(sweep.hydra.sweeper._target_).endswith("BasicSweeper")
     _clear_sweep_folder(Path(sweep.hydra.sweep.dir), keep=not plain_sweep)
-    trees = [context.config_loader.load_sweep_config(sweep, list(overrides)) for overrides in batch]
+    trees = (_compose(context, sweep, overrides, number) for number, overrides in enumerate(batch, first))
     shared = set(batch[0]).intersection(*batch[1:])
     labels = [hide(" ".join(item for item in overrides if item not in shared)) for overrides in batch]
-    results = launch_sweep([_without_hydra(tree) for tree in trees], labels, needs_scores=not plain_sweep)
+    results = launch_sweep(trees, labels, needs_scores=not plain_sweep)
 
     failures = [result for result in results if isinstance(result, RlxError)]
     if failures and plain_sweep:
@@ -72,10 +74,11 @@ def launch_many(context: HydraContext, sweep: DictConfig, batch: Sequence[Sequen
     ]
 
 
-def _without_hydra(tree: DictConfig) -> DictConfig:
+def _compose(context: HydraContext, sweep: DictConfig, overrides: Sequence[str], number: int) -> DictConfig:
+    tree = context.config_loader.load_sweep_config(sweep, list(overrides))
+    # For settings such as name=run-${hydra:job.num}, which are resolved before the next is composed.
+    tree.hydra.job.num = number
     HydraConfig.instance().set_config(tree)
-    with open_dict(tree):
-        del tree["hydra"]
     return tree
 
 

@@ -1,23 +1,39 @@
 """From composed settings to running runs. A single run is a sweep of one."""
 
 import logging
+import math
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from omegaconf import DictConfig
 
-from rlx.cli.display import print_dry_run, print_result, print_submission, print_tracking, program, quoted
+from rlx.cli.display import (
+    command,
+    next_steps,
+    print_dry_run,
+    print_result,
+    print_submission,
+    print_tracking,
+    quoted,
+)
 from rlx.cli.progress import RunProgress, progress_bars
 from rlx.config.convert import from_hydra
 from rlx.errors import RlxError
 from rlx.launchers.local import run_here
 from rlx.launchers.preflight import Preflight, Request, check_settings, refuse_shared_directories
-from rlx.launchers.start import begin, create_runs, queue_budget, secrets_for_jobs, slurm_details, submit_all
+from rlx.launchers.start import (
+    begin,
+    create_runs,
+    launch_environment,
+    queue_budget,
+    slurm_details,
+    submit_all,
+)
 from rlx.launchers.status import ENDED, status
 from rlx.runs.launch import Launch, Outcome
 from rlx.runs.metrics import scores
@@ -30,7 +46,7 @@ _POLL_S = 5
 
 @dataclass(frozen=True)
 class NotFinished:
-    """What Hydra gets for a run that was only planned or submitted. It is no score, and no sign of success."""
+    """What Hydra gets for a run that was only planned or submitted: no score, and no sign of success."""
 
     path: Path
 
@@ -40,7 +56,7 @@ Result = float | None | NotFinished | RlxError
 
 
 def launch_sweep(
-    trees: Sequence[DictConfig], labels: Sequence[str], needs_scores: bool = False
+    trees: Iterable[DictConfig], labels: Sequence[str], needs_scores: bool = False
 ) -> list[Result]:
     configs, requests = [], []
     # Settings first: a typo in the last run should not wait for the first one's download.
@@ -51,7 +67,7 @@ def launch_sweep(
     with tempfile.TemporaryDirectory(prefix="rlx-") as scratch:
         preflight = Preflight(Path(scratch))
         for cfg, label in zip(configs, labels, strict=True):
-            with _naming(label):
+            with _naming(label), launch_environment(cfg):
                 requests.append(preflight.request(cfg))
         refuse_shared_directories(requests, labels)
         if needs_scores and any(item.launcher != "local" and not item.cfg.launcher.wait for item in requests):
@@ -83,13 +99,11 @@ def carry_out(requests: Sequence[Request]) -> list[Result]:
     for submission in submissions:
         print_submission(submission)
     if submissions and not all(request.cfg.launcher.wait for request in queued):
-        print(
-            f"Submitted, not finished. Follow a run with: {program('rlx')} status {quoted(queued[0].run.path)}"
-        )
+        print(f"Submitted, not finished. Follow a run with: {command('status', queued[0].run.path)}")
         print_tracking(submissions[0].launch)
 
     for request in real:
-        with secrets_for_jobs(request.cfg):
+        with launch_environment(request.cfg):
             if request.finished:
                 assert request.last
                 log.info("%s has finished its %d epochs already.", request.run.name, request.last.cfg.epochs)
@@ -113,6 +127,7 @@ def _run_locally(request: Request) -> Result:
 def _wait(awaited: Sequence[tuple[Request, Launch]], details: dict[str, int]) -> dict[Path, Result]:
     ended: dict[Path, tuple[Launch, Outcome]] = {}
     silent_since: dict[Path, float] = {}
+    work: dict[Path, int] = {}
     with progress_bars() as bars:
         left = [(request, RunProgress(launch, bars, named=len(awaited) > 1)) for request, launch in awaited]
         try:
@@ -123,7 +138,11 @@ def _wait(awaited: Sequence[tuple[Request, Launch]], details: dict[str, int]) ->
                     progress.show()
                     if now.state not in ENDED or not (now.launch and now.outcome):
                         silent_since.pop(path, None)
-                    elif now.outcome.needs_login_node:
+                    elif now.outcome.needs_login_node and len(now.launch.pending()) < work.get(
+                        path, math.inf
+                    ):
+                        # Only while the run gets further, since the monitor may have missed a failure.
+                        work[path] = len(now.launch.pending())
                         log.info("Compute nodes cannot submit, so the next jobs are submitted from here.")
                         submit_all([replace(request, last=now.launch)], details)
                     elif now.launch.outcome() or _overdue(silent_since, request):
@@ -134,7 +153,7 @@ def _wait(awaited: Sequence[tuple[Request, Launch]], details: dict[str, int]) ->
     results = {}
     for request, _ in awaited:
         launch, outcome = ended[request.run.path]
-        with secrets_for_jobs(request.cfg):
+        with launch_environment(request.cfg):
             # The login node may reach a server that compute nodes cannot.
             launch.decide(outcome)
             Tracker(launch).flush()
@@ -150,7 +169,6 @@ def _overdue(since: dict[Path, float], request: Request) -> bool:
 
 def _result(launch: Launch, outcome: Outcome) -> Result:
     if outcome.state != "completed":
-        rlx, run = program("rlx"), quoted(launch.run.path)
-        return RlxError(f"{launch.run.name} {outcome}\nSee: {rlx} logs {run}\nContinue: {rlx} resume {run}")
+        return RlxError(f"{launch.run.name} {outcome}\n{next_steps(launch.run.path)}")
     print_result(launch)
     return scores(launch.run, launch.graph).get(launch.cfg.epochs)

@@ -1,10 +1,10 @@
 """Between `Config`, Hydra's tree, flat keys and YAML."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -17,19 +17,45 @@ from rlx.errors import RlxError
 
 def from_hydra(tree: DictConfig) -> Config:
     try:
-        values = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+        return build({str(key): _resolved(tree[key]) for key in tree if key != "hydra"})
     except OmegaConfBaseException as error:
         raise RlxError(explain(error)) from error
-    # Checked against the schema again, because `+key=value` lets any key into Hydra's tree.
-    return from_values(cast(dict[str, Any], values))
+
+
+def _resolved(node: Any) -> Any:
+    return (
+        OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
+        if OmegaConf.is_config(node)
+        else node
+    )
 
 
 def from_values(*layers: dict[str, Any]) -> Config:
+    """The defaults with each layer laid over them, and every type checked."""
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(Config), *map(as_text, layers))
-        return cast(Config, OmegaConf.to_object(merged))
+        return from_hydra(
+            cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), *map(as_text, layers)))
+        )
     except OmegaConfBaseException as error:
         raise RlxError(explain(error)) from error
+
+
+def build(values: dict[str, Any]) -> Config:
+    """From values whose types are known to be right. Many times quicker than OmegaConf."""
+    return cast(Config, _build(Config, values, ""))
+
+
+def _build(schema: type, values: dict[str, Any], prefix: str) -> Any:
+    types = {item.name: item.type for item in fields(schema)}
+    arguments = {}
+    for key, value in values.items():
+        # `+key=value` lets any key into Hydra's tree.
+        if key not in types:
+            raise RlxError(unknown_setting(prefix + key))
+        nested = next(filter(is_dataclass, (types[key], *get_args(types[key]))), None)
+        is_section = isinstance(nested, type) and isinstance(value, dict)
+        arguments[key] = _build(cast(type, nested), value, f"{prefix}{key}.") if is_section else value
+    return schema(**arguments)
 
 
 def as_text(value: Any) -> Any:
@@ -65,7 +91,8 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def to_yaml(cfg: Config) -> str:
     """The settings as they are saved: resolved, and with secrets hidden."""
-    return yaml.safe_dump(hide_secrets(asdict(cfg)), sort_keys=False, allow_unicode=True)
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(hide_secrets(asdict(cfg)), Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_yaml(path: Path) -> dict[str, Any]:

@@ -2,19 +2,17 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlx.data.config import DatasetConfig
-from rlx.data.files import Rows, format_suffix, read_rows
+from rlx.data.files import Rows, read_rows
 from rlx.data.layout import UNNAMED, Splits, find_splits
 from rlx.data.toy import toy_rows
 from rlx.errors import RlxError
+from rlx.hub import is_hub_id
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".txt", ".xlsx", ".zip")
 # Positions run through the splits in this order, so a test row's position is its place in the test split.
 _FIRST_SPLITS = ("test", "validation", "train")
 
@@ -85,10 +83,9 @@ def open_source(cfg: DatasetConfig, key: str) -> Source:
             return Source(cfg, key, {UNNAMED: [str(path)]})
         if path.is_dir():
             return _repository(cfg, key, _files_under(path), path.joinpath)
-        is_hub_id = _looks_like_hub_id(cfg.path)
     except OSError as error:
         raise RlxError(f"Cannot read {key}.path={cfg.path}: {error.strerror}.") from error
-    if not is_hub_id:
+    if not is_hub_id(cfg.path):
         raise RlxError(
             f"{key}.path={cfg.path} does not exist as a file or folder (looked for {path.absolute()}). "
             "Correct the path, or give a hub id as OWNER/NAME."
@@ -110,13 +107,6 @@ def _files_under(folder: Path) -> list[str]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
     return names
-
-
-def _looks_like_hub_id(path: str) -> bool:
-    if not _HUB_ID.fullmatch(path) or format_suffix(path) in _FILE_SUFFIXES or path.endswith(".gz"):
-        return False
-    owner = Path(path).parent
-    return owner.name not in ("data", "datasets") and not owner.exists()
 
 
 def _repository(

@@ -107,4 +107,5 @@ def cancel(launch: Launch) -> None:
     while not (launch.closed.exists() or launch.submitted.exists()) and _owner_alive(launch):
         time.sleep(0.2)
     clear_queue(launch)
-    conclude(launch, outcome)
+    if not launch.closed.exists():
+        conclude(launch, outcome)

@@ -6,7 +6,6 @@ import signal
 import socket
 import sys
 import time
-from pathlib import Path
 
 from rlx.config.launcher import Resources
 from rlx.errors import RlxError
@@ -16,6 +15,7 @@ from rlx.launchers.ranks import Placement
 from rlx.launchers.sbatch import warning_lead_s
 from rlx.launchers.supervisor import OutOfTime, Warnings, free_port, supervise
 from rlx.plan import Stage
+from rlx.runs.attempts import count_attempt, note_warning
 from rlx.runs.checkpoints import rewind
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
@@ -38,10 +38,6 @@ def run_job(run: str, number: int, work: str) -> None:
 def start_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("rlx").setLevel(logging.INFO)
-
-
-def attempts_file(launch: Launch, work: str) -> Path:
-    return launch.path / "attempts" / f"{work.replace('/', '-')}.json"
 
 
 class Job:
@@ -78,7 +74,7 @@ class Job:
             if self.rank == 0:
                 if not self.unit:
                     rewind(self.launch.run, self.launch.graph)
-                self._count_attempt()
+                count_attempt(self.launch, self.work, self.id)
             outcome = supervise(
                 self.launch, self.work if self.unit else None, self._place(), self.id, self._tick
             )
@@ -108,25 +104,6 @@ class Job:
         else:
             conclude(self.launch, outcome, self.tracker)
         return 1
-
-    def _count_attempt(self) -> None:
-        """Restarts are bounded only while they get nowhere, so a long run may meet any number of limits."""
-        run, file = self.launch.run, attempts_file(self.launch, self.work)
-        first = [self.unit] if self.unit else self.launch.pending()[: self.launch.cfg.rollout.shards]
-        progress = [
-            str(path.relative_to(run.path))
-            for unit in first
-            for path in (run.output(unit), *run.saved_parts(unit))
-        ]
-        before = read_json(file) if file.exists() else {"progress": None, "futile": 0}
-        futile = before["futile"] + 1 if before["progress"] == progress else 0
-        self.attempt = {"progress": progress, "futile": futile, "warned": False}
-        write_json(file, self.attempt)
-        if futile > (allowed := self.launch.cfg.launcher.max_num_timeout):
-            raise RlxError(
-                f"The job was interrupted {futile} times in a row without progress, and launcher.max_num_timeout "
-                f"allows {allowed} restarts. If it needs more time, raise its timeout_min and resume."
-            )
 
     def _place(self) -> Placement:
         env = os.environ
@@ -167,8 +144,7 @@ class Job:
         if not self.warned and (self.warnings.received or self._left() < warning_lead_s(self.resources)):
             self.warned = True
             if self.rank == 0:
-                # The monitor reads this if the job ends before it can requeue itself.
-                write_json(attempts_file(self.launch, self.work), self.attempt | {"warned": True})
+                note_warning(self.launch, self.work)
         if self._left() < _LAST_MOMENT_S:
             raise OutOfTime
         return self.warned
@@ -180,7 +156,7 @@ class Job:
         if self.rank != 0:
             # Any other status would have srun kill rank 0 before it has requeued the job.
             return 0
-        write_json(attempts_file(self.launch, self.work), self.attempt | {"warned": True})
+        note_warning(self.launch, self.work)
         # After SIGTERM, Slurm has already decided whether the job is requeued or cancelled.
         if self.warnings.received != signal.SIGTERM:
             try:

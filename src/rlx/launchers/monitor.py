@@ -7,12 +7,13 @@ import time
 from rlx.errors import RlxError
 from rlx.launchers import slurm
 from rlx.launchers.ending import complete, conclude
-from rlx.launchers.job import attempts_file, start_logging
+from rlx.launchers.job import start_logging
 from rlx.launchers.window import extend, monitor_label
-from rlx.plan import Unit
+from rlx.plan import Stage, Unit
+from rlx.runs.attempts import count_attempt, last_attempt
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
-from rlx.runs.publish import MANIFEST, appears, read_json
+from rlx.runs.publish import MANIFEST, appears
 from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -31,8 +32,9 @@ def run_monitor(run: str, number: int, window: int) -> None:
         outcome = launch.outcome() or _follow(launch, window)
     except slurm.SlurmError as error:
         cause = (
-            f"The next jobs could not be submitted from a compute node. {error}\nNothing is lost. `rlx resume` on "
-            "a login node goes on, and launcher.wait=true does that for you; launcher=allocation submits nothing."
+            f"The next jobs could not be submitted from a compute node. {error}\n"
+            "Nothing is lost. `rlx resume` on a login node goes on, and launcher.wait=true does that itself. "
+            "launcher=allocation needs no further submission."
         )
         outcome = Outcome("failed", cause, log=launch.log(os.environ["SLURM_JOB_ID"]), needs_login_node=True)
     except RlxError as error:
@@ -48,60 +50,69 @@ def run_monitor(run: str, number: int, window: int) -> None:
 def _follow(launch: Launch, window: int) -> Outcome | None:
     """Returns the run's end, or None once more work is queued."""
     delays = iter(_FULL_QUEUE_DELAYS_S)
-    while pending := launch.pending():
-        jobs = launch.windows()[-1]
-        others = [job for job in slurm.queue(launch.token) if job.id != os.environ["SLURM_JOB_ID"]]
+    jobs = launch.windows()[-1] if launch.window_file(window).exists() else {}
+    while launch.pending():
+        others = _other_jobs(launch)
         if any(job.name.startswith(f"{monitor_label(window + 1)}:") for job in others):
             # This monitor was requeued after it had done its work.
             return None
         # Jobs that an interrupted or refused submission left unrecorded.
         slurm.cancel(job.id for job in others if job.id not in jobs.values())
-        live = {job.id for job in others if job.state != "COMPLETING"}
-        queued = {path: job_id for path, job_id in jobs.items() if job_id in live}
-
-        if lost := _lost(launch, pending, {path: jobs[path] for path in jobs.keys() - queued.keys()}):
-            for unit, work in lost:
-                if failure := _failure(launch, unit, work, jobs[work]):
-                    return failure
-            # What is still queued may depend on the lost jobs. It is submitted again with them.
-            slurm.cancel(queued.values())
-            if others:
-                time.sleep(1)
-                continue
+        live = {job.id for job in others}
+        lost = _lost(launch, {path: job_id for path, job_id in jobs.items() if job_id not in live})
+        for unit, work in lost:
+            if failure := _failure(launch, unit, work, jobs[work]):
+                return failure
+        # What is still queued may depend on lost jobs, so it is submitted again with them.
+        while lost and (others := _other_jobs(launch)):
+            slurm.cancel(job.id for job in others)
+            time.sleep(1)
+        jobs = {path: job_id for path, job_id in jobs.items() if job_id in live and not lost}
         if not launch.pending():
             break
         try:
-            log.info("Submitted %s.", extend(launch, queued))
+            log.info("Submitted %s.", extend(launch, jobs))
             return None
         except slurm.SlurmError as error:
             delay = next(delays, None) if any(words in str(error) for words in _QUEUE_IS_FULL) else None
             if delay is None:
                 raise
             log.warning("The queue is full; trying again in %d s. %s", delay, error)
+            slurm.cancel(job.id for job in _other_jobs(launch) if job.id not in jobs.values())
             time.sleep(delay)
     return Outcome("completed")
 
 
-def _lost(launch: Launch, pending: list[Unit], ended: dict[str, str]) -> list[tuple[Unit, str]]:
-    """The units whose jobs ended without publishing, although their inputs were there."""
+def _other_jobs(launch: Launch) -> list[slurm.QueuedJob]:
+    return [job for job in slurm.queue(launch.token) if job.id != os.environ["SLURM_JOB_ID"]]
+
+
+def _lost(launch: Launch, ended: dict[str, str]) -> list[tuple[Unit, str]]:
+    """The units whose jobs ended without publishing, leaving out those that Slurm cancelled as dependants."""
+    pending = launch.pending()
     if EVERYTHING in ended:
-        return [(pending[0], EVERYTHING)]
-    run, lost = launch.run, []
+        return [(unit, EVERYTHING) for unit in pending[:1]]
+    lost: list[tuple[Unit, str]] = []
+    unfinished: set[Stage] = set()
     for unit in pending:
-        if unit.path in ended and all(map(run.published, unit.inputs)):
+        if unit.path in ended and unfinished.isdisjoint(unit.stage.needs):
             # A job that succeeded has published, even if this node cannot see that yet.
             succeeded = slurm.ending(ended[unit.path]) in ("COMPLETED", None)
-            if not appears(run.output(unit) / MANIFEST, launch.cfg.launcher.filesystem_wait_s * succeeded):
-                lost.append((unit, unit.path))
+            if appears(launch.run.output(unit) / MANIFEST, launch.cfg.launcher.filesystem_wait_s * succeeded):
+                continue
+            lost.append((unit, unit.path))
+        unfinished.add(unit.stage)
     return lost
 
 
 def _failure(launch: Launch, unit: Unit, work: str, job_id: str) -> Outcome | None:
     """None if the job was only interrupted, so that it should be submitted again."""
-    ending, file = slurm.ending(job_id), attempts_file(launch, work)
-    warned = file.exists() and read_json(file)["warned"]
-    if ending in _INTERRUPTIONS or (warned and ending != "CANCELLED"):
+    ending, attempt = slurm.ending(job_id), last_attempt(launch, work)
+    started = attempt is not None and attempt.job_id == job_id
+    if ending in _INTERRUPTIONS or (attempt and started and attempt.warned and ending != "CANCELLED"):
         log.warning("Job %s was interrupted (%s).", job_id, ending)
+        if not started:
+            count_attempt(launch, work, job_id)
         return None
     said = f"Slurm reports {ending}" if ending else "Slurm no longer knows it"
     cause = f"Job {job_id} ended without a result or a last word. {said}."

@@ -185,6 +185,7 @@ def refuse_shared_directories(requests: Sequence[Request], labels: Sequence[str]
     for index, request in enumerate(requests):
         if (other := first.setdefault(request.run.path, index)) != index:
             raise RlxError(
-                f"The runs [{labels[other]}] and [{labels[index]}] would share {request.run.path}. Give each its "
-                "own name, such as 'name=study-${seed}', or sweep over a setting that changes results."
+                f"The runs [{labels[other]}] and [{labels[index]}] would share {request.run.path}. "
+                "Give each its own name, such as 'name=study-${hydra:job.num}', or sweep over a setting that "
+                "changes results."
             )

@@ -37,8 +37,8 @@ class Submission:
     pending: list[Unit]
 
 
-def secrets_for_jobs(cfg: Config) -> AbstractContextManager[None]:
-    """What saved settings hide travels in the environment instead."""
+def launch_environment(cfg: Config) -> AbstractContextManager[None]:
+    """For downloads, and for jobs to inherit: it is how the secrets that saved settings hide reach them."""
     values = cfg.launcher.env | ({"MLFLOW_TRACKING_URI": cfg.tracking.uri} if cfg.tracking.uri else {})
     return environment({name: value for name, value in values.items() if HIDDEN not in value})
 
@@ -98,8 +98,8 @@ def queue_budget(requests: Sequence[Request], site_limit: int | None = None) -> 
         )
     if allowed // len(requests) < _SMALLEST_BUDGET:
         raise RlxError(
-            f"{len(requests)} runs need {_SMALLEST_BUDGET} places in the queue each, which is more than fits in "
-            f"{limited_by}. Launch fewer at once."
+            f"{len(requests)} runs need {_SMALLEST_BUDGET} places in the queue each, "
+            f"which is more than fits in {limited_by}. Launch fewer at once."
         )
     return allowed // len(requests)
 
@@ -118,7 +118,7 @@ def submit_all(requests: Sequence[Request], details: dict[str, int]) -> list[Sub
     submissions = []
     try:
         for request in requests:
-            with secrets_for_jobs(request.cfg):
+            with launch_environment(request.cfg):
                 launches.append(launch := begin(request, **details))
                 pending = launch.pending()
                 jobs = extend(launch, {}) if pending else {}

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from pathlib import Path
 
 from rlx.config.schema import Config
 from rlx.errors import RlxError
@@ -35,8 +36,8 @@ def resume_point(run: Run) -> int:
             damaged = damaged or problem
     if damaged:
         raise RlxError(
-            f"{damaged}, and there is no earlier checkpoint to go back to. Restore the file, or start a new run "
-            f"with model.path set to a weights folder that is whole, in {run.path / 'epochs'}."
+            f"{damaged}, and there is no earlier checkpoint to go back to. Restore the file, "
+            f"or start a new run with model.path set to a whole weights folder in {run.path / 'epochs'}."
         )
     return -1
 
@@ -51,7 +52,7 @@ def rewind(run: Run, graph: Graph) -> None:
             # The stage's own output goes first, because it is what vouches for the other two.
             for folder in (run.output(_train(epoch)), run.state(epoch), run.weights(epoch)):
                 discard(folder)
-        for parent in (run.epoch(epoch), *(run.epoch(epoch) / name for name in _ARRAYS)):
+        for parent in (run.epoch(epoch), *_output_parents(run, epoch)):
             clear_drafts(parent)
     clear_drafts(run.path)
     while _discard_damaged_inputs(run, graph):
@@ -59,6 +60,12 @@ def rewind(run: Run, graph: Graph) -> None:
     for epoch in run.epochs():
         if epoch > settled:
             _discard_orphans(run, epoch)
+
+
+def _output_parents(run: Run, epoch: int) -> list[Path]:
+    """The folders of an epoch's shards and saved parts, each after those that it is made from."""
+    folder = run.epoch(epoch)
+    return [*(folder / name for name in _ARRAYS), folder / "progress", *folder.glob("progress/[!.]*")]
 
 
 def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
@@ -78,8 +85,7 @@ def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
 
 def _discard_orphans(run: Run, epoch: int) -> None:
     """Drop the epoch's outputs whose inputs are gone, or have been made again."""
-    patterns = (*(f"{name}/*" for name in _ARRAYS), "progress/*/*")
-    for folder in (path for pattern in patterns for path in run.epoch(epoch).glob(pattern)):
+    for folder in (path for parent in _output_parents(run, epoch) for path in parent.glob("[!.]*")):
         if not is_published(folder):
             continue
         for path, recorded in read_manifest(folder).inputs.items():

@@ -12,7 +12,7 @@ from typing import Any
 PACKAGE = Path(__file__).resolve().parents[1]
 _LIBRARIES = (
     *("rlx", "torch", "transformers", "tokenizers", "safetensors", "deepspeed", "numpy"),
-    *("datasets", "pyarrow", "math-verify", "mlflow", "hydra-core", "submitit"),
+    *("pyarrow", "math-verify", "mlflow", "hydra-core", "submitit"),
 )
 
 

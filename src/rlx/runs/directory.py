@@ -44,7 +44,8 @@ class Run:
             raise RlxError(f"{path} is not a run directory: it has no run.json.")
         if (version := run.record.get("format_version")) != FORMAT_VERSION:
             raise RlxError(
-                f"{path} has format version {version}, and this rlx reads version {FORMAT_VERSION}. Upgrade rlx."
+                f"{path} has format version {version}, and this rlx reads version {FORMAT_VERSION}. "
+                "Upgrade rlx."
             )
         return run
 
@@ -95,7 +96,9 @@ class Run:
         return is_published(self.output(unit))
 
     def pending(self, graph: Graph) -> list[Unit]:
-        return graph.pending(self.published)
+        # Epochs that have not begun cost no look at the disk, however many there are.
+        begun = {0, *self.epochs()}
+        return graph.pending(lambda unit: unit.stage.epoch in begun and self.published(unit))
 
     def input_ids(self, unit: Unit) -> dict[str, str]:
         return {source.path: read_manifest(self.output(source)).id for source in unit.inputs}

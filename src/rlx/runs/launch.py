@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from rlx.config.convert import from_values, read_yaml, to_yaml
+from rlx.config.convert import build, read_yaml, to_yaml
 from rlx.config.schema import Config
 from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit, plan
@@ -89,7 +89,7 @@ class Launch:
 
     @cached_property
     def cfg(self) -> Config:
-        return from_values(read_yaml(self.path / "config.yaml"))
+        return build(read_yaml(self.path / "config.yaml"))
 
     @cached_property
     def graph(self) -> Graph:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Part:
-    """Tasks that one rank samples in one go. Parts do not depend on what is done, so a resume repeats them."""
+    """Tasks that one rank samples in one go. A resume divides them in the same way, whatever is done."""
 
     unit: Unit
     tasks: Sequence[int]

@@ -1,5 +1,6 @@
 """The process of one rank: `python -m rlx.stages.worker RUN LAUNCH [UNIT]`."""
 
+import gc
 import json
 import logging
 import os
@@ -21,6 +22,8 @@ log = logging.getLogger("rlx")
 
 def main(run: str, number: str, unit: str | None = None) -> int:
     warned, tell = _connect_to_supervisor()
+    # Importing torch and reading shards make millions of objects, and few of them are garbage.
+    gc.set_threshold(100_000)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
     # After the connection, so that a broken environment is reported like any other failure.

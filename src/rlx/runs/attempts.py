@@ -1,0 +1,48 @@
+"""Counts a job's restarts. Only futile ones are bounded, so a long run may meet many time limits."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from rlx.errors import RlxError
+from rlx.runs.launch import EVERYTHING, Launch
+from rlx.runs.publish import read_json, write_json
+
+
+@dataclass
+class Attempt:
+    """The latest start of one unit's job, or of an allocation."""
+
+    job_id: str
+    # The next outputs to be made, and their saved parts.
+    progress: list[str] = field(default_factory=list)
+    # Starts in a row that found the same progress.
+    futile: int = 0
+    # It was asked to stop, so its end is no failure.
+    warned: bool = False
+
+
+def _file(launch: Launch, work: str) -> Path:
+    return launch.path / "attempts" / f"{work.replace('/', '-')}.json"
+
+
+def last_attempt(launch: Launch, work: str) -> Attempt | None:
+    return Attempt(**read_json(file)) if (file := _file(launch, work)).exists() else None
+
+
+def count_attempt(launch: Launch, work: str, job_id: str) -> None:
+    run = launch.run
+    units = launch.pending()[: launch.cfg.rollout.shards] if work == EVERYTHING else [launch.graph.unit(work)]
+    progress = [f"{unit.path} {[part.name for part in run.saved_parts(unit)]}" for unit in units]
+    before = last_attempt(launch, work)
+    futile = before.futile + 1 if before and before.progress == progress else 0
+    write_json(_file(launch, work), asdict(Attempt(job_id, progress, futile)))
+    if futile > (allowed := launch.cfg.launcher.max_num_timeout):
+        raise RlxError(
+            f"The job was interrupted {futile} times in a row without progress, and launcher.max_num_timeout "
+            f"allows {allowed} restarts. If it needs more time, raise its timeout_min and resume."
+        )
+
+
+def note_warning(launch: Launch, work: str) -> None:
+    """For the monitor, in case the job ends before it can requeue itself."""
+    write_json(file := _file(launch, work), read_json(file) | {"warned": True})

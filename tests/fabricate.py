@@ -1,0 +1,38 @@
+"""Run directories with made-up outputs, for tests of bookkeeping that no model needs to take part in."""
+
+from rlx.config.convert import from_values
+from rlx.config.identity import identity
+from rlx.runs.directory import Pins, Run
+from rlx.runs.launch import Launch
+from rlx.runs.metrics import METRICS, TOTALS
+from rlx.runs.publish import publishing, write_json
+
+IDLE = {"train/reward": 0, "train/accuracy": 0, "train/steps": 0}
+
+
+def new_launch(folder, **settings):
+    base = {"dataset": {"name": "toy"}, "eval": {"every": 1, "variants": {"greedy": {"temperature": 0}}}}
+    cfg = from_values(base, {"rollout": {"shards": 2}}, settings)
+    pins = Pins(identity=identity(cfg, {}), digests={}, model=None, data={}, reward_sources={})
+    (tasks := folder.parent / f".tasks-{folder.name}").mkdir(parents=True)
+    return Launch.claim(Run.create(folder, cfg, pins, tasks, "sweep"), None, cfg, launcher="local")
+
+
+def publish(launch, unit, *, state=True, accuracy=0.5, loss=1.0):
+    run, epoch = launch.run, unit.stage.epoch
+    if unit.stage.name == "train":
+        for folder in [run.weights(epoch), run.state(epoch)][: 1 + state]:
+            with publishing(folder) as draft:
+                (draft / "model.safetensors").write_bytes(b"tensors")
+    with publishing(run.output(unit), run.input_ids(unit)) as draft:
+        write_json(draft / METRICS, {"train/loss": loss / epoch} | IDLE if unit.stage.name == "train" else {})
+        write_json(draft / TOTALS, {"greedy": {"samples": 10, "accuracy": 10 * accuracy}})
+
+
+def advance(launch, through, *, states=None, accuracy=None, skip=lambda unit: False, loss=1.0):
+    """Publish all that is pending, up to the end of epoch `through`."""
+    for unit in launch.pending():
+        epoch = unit.stage.epoch
+        if epoch <= through and not skip(unit):
+            score = (accuracy or {}).get(epoch, 0.5)
+            publish(launch, unit, state=states is None or epoch in states, accuracy=score, loss=loss)
