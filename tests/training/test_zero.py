@@ -87,9 +87,10 @@ def test_ranks_agree_with_one_process(run, name):
         assert ours.keys() == theirs.keys()
         for key in ours:
             assert (ours[key] - theirs[key]).norm() <= 0.05 * theirs[key].norm(), key
-    tolerance = 1e-4 if dtype == "float32" else 0.05
+    # Rounding to bfloat16 alone moves this model's log-probabilities by about 0.014.
+    tolerance = {"rel": 1e-4, "abs": 1e-5} if dtype == "float32" else {"rel": 0.05, "abs": 0.015}
     for metrics, wanted in zip(results[0][name]["metrics"], alone[model, dtype]["metrics"], strict=True):
-        assert metrics == pytest.approx(wanted, rel=tolerance, abs=tolerance / 10)
+        assert metrics == pytest.approx(wanted, **tolerance)
     assert results[0][name]["metrics"][0]["grad_norm"] > ranks.RECIPE["max_grad_norm"]
 
 
