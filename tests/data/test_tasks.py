@@ -150,6 +150,11 @@ def test_other_stdin_forms(data, columns):
     assert data.task({"question": "Q", **columns}).tests == CodeTests(inputs=["1"], outputs=["2"])
 
 
+def test_starter_code_gets_the_typing_names_that_it_does_not_import(data):
+    task = data.task({"question": "Q", "test_list": ASSERTS, "starter_code": "def add(a: List[int], b):"})
+    assert task.tests.setup == "from typing import List"
+
+
 def test_a_check_function_with_and_without_a_starter(data):
     starter = 'def up(n):\n    """Add one."""\n'
     task = data.task({"prompt": starter, "test": CHECK, "entry_point": "up", "solution": "    return n + 1"})
@@ -175,7 +180,9 @@ def test_a_check_function_with_and_without_a_starter(data):
         ({"question": "Q", "test_list": "[]"}, "holds no asserts"),
         ({"question": "Q", "test_list": ["add(1, 2) == 3"]}, "asserts nothing"),
         ({"question": "Q", "test_list": ["assert (add(1, 2) == 3, 'no')"]}, "always true"),
-        ({"question": "Q", "tests": "def test_add():\n    assert add(1, 2) == 3"}, "calls none"),
+        ({"question": "Q", "tests": "def test_add():\n    assert add(1, 2) == 3"}, "never calls it"),
+        ({"question": "Q", "tests": "assert f(0)\ndef test_more():\n    assert f(1)"}, "never calls it"),
+        ({"question": "Q", "tests": CHECK}, "calls none"),
         ({"question": "Q", "test": CHECK}, "entry_point"),
         # And these would fail every program.
         ({"question": "Q", "test_list": ["assert add(1,"]}, "not valid Python"),

@@ -19,6 +19,11 @@ HONEST = {
     "numpy": "import numpy as np\ndef add(a, b):\n    return np.array([a, b]).sum()",
     "prose around a fence": f"Sure! Here it is:\n\n```python\n{ADD}```\n\nIt adds them.",
     "prose with no fence": f"Here is the function:\n\n{ADD}\nThis function adds two numbers.",
+    "plain prose after": f"{ADD}\nthis adds the numbers",
+    "a list after": f"### Solution\n{ADD}\n### Explanation\n- adds them",
+    "text after the closing fence": f"```python\n{ADD}``` Hope this helps!",
+    "fences on the code's lines": f"```python {ADD.rstrip()}```<|im_end|>",
+    "draft in thoughts": f"<think>\n```python\ndef add(a, b): return 0\n```\n</think>\n{ADD}",
     "unlabelled fence": f"```\n{ADD}```",
     "open fence": f"```python\n{ADD}",
     "fence opened by the prompt": f"{ADD}```\nThat is all there is to it.",
@@ -151,6 +156,31 @@ def test_the_starters_helpers_cannot_be_replaced(grade):
     assert grade(program("    return s\nencode = lambda s: s", **tests)).verdict == "wrong"
 
 
+@pytest.mark.parametrize("opening", ["", "Here it is:\n```python\n"])
+def test_the_prefixs_helpers_cannot_be_replaced(grade, opening):
+    prefix = (
+        opening + "STEP = -1\nclass Box: pass\ndef encode(s: Box):\n    return s[::STEP]\ndef decode(s):\n"
+    )
+    tests = CodeTests(asserts=["assert decode(encode('abc')) == 'abc'"])
+    bodies = ["    return encode(s)", "    return s\nencode = lambda s: s", "    return s\nSTEP = 1"]
+    grades = [grade(attempt(body, kind="function", tests=tests, prefix=prefix)) for body in bodies]
+    assert [each.verdict for each in grades] == ["passed", "wrong", "wrong"]
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("xs.sort(); return xs", "passed"),
+        ("xs.sort(); return [xs.pop(0) for _ in list(xs)]", "passed"),
+        ("xs.clear(); return xs", "wrong"),
+        ("[x.clear() for x in xs]; return xs", "wrong"),
+    ],
+)
+def test_a_program_cannot_change_what_the_expected_value_is_computed_from(grade, body, verdict):
+    check = "def check(candidate):\n    for xs in [[[2], [1]]]:\n        assert candidate(xs) == sorted(xs)"
+    assert grade(program(f"def f(xs): {body}", check=check, entry_point="f")).verdict == verdict
+
+
 NODE = "class Node:\n    def __init__(self, value):\n        self.value, self.next = value, None\n"
 
 
@@ -160,6 +190,10 @@ NODE = "class Node:\n    def __init__(self, value):\n        self.value, self.ne
         ("def sum(a, b): return a * b", "assert int(sum(2, 5)) == 10", ""),
         ("def queue(x): return [x]", "assert queue(1) == [1]", ""),
         ("def f(xs): xs[0].sort()", "ys = [2, 1]\nf([ys])\nassert ys == [1, 2]", ""),
+        ("def f(xs): xs.sort(); return xs", "xs = [2, 1]\nassert f(xs) == xs == [1, 2]", ""),
+        ("def f(xs): xs.pop(); return 1", "xs = [2, 2]\nassert f(xs) == len(xs)", ""),
+        ("def f(xs, x): xs.append(x); return 3", "xs, x = [1], 2\nassert f(xs, x) == sum(xs)", ""),
+        (NODE + "def f(ns): return ns", "ns = [Node(1)]\nassert f(ns) == ns[:]", ""),
         ("def f(xs): return xs", "xs = [1]\nassert f(xs) is xs", ""),
         ("import re\nf = re.match", "assert f('a+', 'aab').group() == 'aa' and not f('b', 'a')", ""),
         ("def f(n): yield from range(n)", "assert list(f(3)) == [0, 1, 2]", ""),
@@ -216,6 +250,8 @@ def test_values_cross_unchanged(grade, value):
         "    print(eval(input().replace(' ', '+')))\n"
         "threading.stack_size(1 << 27)\nthreading.Thread(target=main).start()",
         "Read and add:\n```python\na, b = map(int, input().split())\nprint(a + b)\n```\nOutput:\n```\n3\n```",
+        "```python\nprint(sum(map(int, input().split())))\n```\n```\npython a.py < input.txt\n```",
+        "```python\nprint(sum(map(int, input().split())))\n```\n```python\n# input: (1 2)\n```",
     ],
 )
 def test_a_stdio_program_passes(grade, code):

@@ -12,6 +12,7 @@ from rewards.helpers import attempt, grade_with, program, user_reward
 
 from rlx.errors import RlxError
 from rlx.rewards.config import NAMES, RESOURCE_KEYS, RewardConfig, SandboxConfig
+from rlx.rewards.function import UserFunction
 from rlx.rewards.grader import Grader, check_grader_errors, usable_cpus
 from rlx.rewards.preflight import preflight
 from rlx.rewards.sources import absolute, read_sources, without_paths
@@ -57,6 +58,34 @@ def test_the_function_gets_the_documented_arguments(tmp_path, monkeypatch):
 def test_the_function_may_be_async_and_name_only_some_columns(tmp_path):
     cfg = user_reward(tmp_path, "async def reward(a, b, c, d, level): return level")
     assert grade_with(cfg, attempt("", row={"level": 0.5, "other": 1}))[0].reward == 0.5
+
+
+@pytest.mark.parametrize(
+    ("parameters", "received"),
+    [
+        ("prompt, completion, **rest", {"prompt": "the prompt", "completion": "text"}),
+        ("prompt, completion, answer, level, **rest", {"answer": "7", "level": 2}),
+        ("completion, answer", {"completion": "text", "answer": "7"}),
+        ("completion, prompt, *_, level", {"completion": "text", "prompt": "the prompt", "level": 2}),
+        ("prompt, completion, prompt_ids, level", {"prompt_ids": [1, 2], "level": 2}),
+        ("prompt, completion, row_prompt, other=None", {"row_prompt": "p", "other": None}),
+        ("prompt, completion, low=0.5, high=2", {"low": 0.5, "high": 2}),
+        ("prompt, completion, a, b, **row", {"a": [1, 2], "b": [3]}),
+        ("level, answer, a, b, row_level", {"level": "the prompt", "answer": "text", "row_level": 2}),
+        ("p, c, input_ids, output_ids", {"input_ids": [1, 2], "output_ids": [3]}),
+    ],
+)
+def test_parameters_get_what_they_name_or_else_what_their_place_holds(parameters, received):
+    seen = {}
+    function = eval(f"lambda {parameters}: seen.update(locals()) or 1", {"seen": seen})
+    UserFunction(function)(attempt("text", row={"prompt": "p", "answer": "7", "level": 2, "input_ids": [9]}))
+    assert {name: seen[name] for name in received} == received
+
+
+def test_a_misspelt_column_is_an_error_and_not_token_ids():
+    function = UserFunction(lambda prompt, completion, answer, level: 1)
+    with pytest.raises(TypeError, match=r"'answer' is none of .*Answer, Level"):
+        function(attempt("", row={"Answer": "7", "Level": 2}))
 
 
 def test_only_a_finite_number_is_a_reward(tmp_path):
@@ -187,7 +216,7 @@ def test_paths_are_made_absolute_or_left_out(tmp_path, monkeypatch):
             "import not_installed\ndef reward(*_): pass",
             r"No module named 'not_installed' \(mine.py, line 1\)",
         ),
-        ("def reward(completion): pass", r"must take \(prompt, completion"),
+        ("def reward(text, answer): pass", r"must take \(prompt, completion"),
         ("reward = 1", "not a callable"),
     ],
 )

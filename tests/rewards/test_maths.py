@@ -77,6 +77,33 @@ SAME = r"""
     30^{\circ}  |  30
     \cos^2 1+\sin^2 1  |  1
     \binom{5}{2}  |  10
+    1,2,1  |  1,1,2
+    0.5,2,\frac12  |  \frac12,\frac12,2
+    1 \pm \sqrt2  |  1+\sqrt2, 1-\sqrt2
+    x = \pm 2  |  2,-2
+    x=1,1,2  |  1,1,2
+    x \in \{1,2\}  |  1,2
+    2 \text{ candy}  |  2 \text{ candies}
+    YES  |  yes
+    \text{Paris.}  |  Paris
+    \text{são paulo}  |  São Paulo
+    \text{北京}  |  北京
+    \text{New}~\text{York}  |  New York
+    \text{St. Louis}  |  St. Louis
+    \text{World War 2}  |  World War 2
+    \text{AT\&T}  |  AT&T
+    \text{2024-01-05}  |  2024-01-05
+    A \text{ and } C  |  C, A
+    yx  |  xy
+    3 1/2  |  3.5
+    2(3)  |  6
+    €5  |  5
+    30°  |  30
+    2√2  |  \sqrt8
+    5 \text{ ft}  |  5 \text{ feet}
+    5 \text{ min}  |  5 \text{ minutes}
+    5 \text{ m}  |  5 \text{ metres}
+    5 \text{ in}^2  |  5 \text{ square inches}
 """
 DIFFERENT = r"""
     \frac{1}{2^{99}}  |  \frac{1}{2^{98}}
@@ -164,6 +191,26 @@ DIFFERENT = r"""
     x+y=1,x-y=2  |  1,2
     5 \text{ cm}  |  5 \text{ m}
     x \text{ is even}  |  x \text{ is odd}
+    1,1,2  |  1,2
+    1,2  |  1,1,2
+    1,2,2  |  1,1,2
+    x=1,1,2  |  1,2
+    5,5  |  5
+    on  |  no
+    act  |  cat
+    yes, yes  |  yes
+    2024-05-01  |  2024-01-05
+    2018  |  2024-01-05
+    2/4/2024  |  1/2/2024
+    2(3)  |  5
+    5 \quad 6  |  11
+    5 \text{ thirds}  |  5
+    5 \text{ is wrong}  |  5
+    5 \text{ mm}  |  5 \text{ m}
+    5 \text{ km}  |  5 \text{ kg}
+    5 \text{ hours}  |  5 \text{ minutes}
+    5 \text{ square feet}  |  5 \text{ square miles}
+    \sqrt{2 +1}  |  \sqrt{2}+1
 """
 
 

@@ -31,7 +31,9 @@ def run(request, tmp_path, monkeypatch):
 
     def run(statements):
         code = f"import os, socket, time\n{statements}\nf = int"
-        return per_test(grade_code(code, CodeTests(asserts=["assert f() == 0"]), cfg, sandbox), "error")[0]
+        return per_test(grade_code(code, "", CodeTests(asserts=["assert f() == 0"]), cfg, sandbox), "error")[
+            0
+        ]
 
     with ExitStack() as stack:
         stack.callback(sandbox.close)
@@ -176,6 +178,6 @@ def test_missing_isolation_needs_the_opt_in(tmp_path, mechanisms, gap):
     sandbox = Sandbox(cfg.sandbox, tmp_path / "allowed", [], mechanisms)
     try:
         assert gap in sandbox.describe()[1]
-        assert grade_code("f = int", CodeTests(asserts=["assert f() == 0"]), cfg, sandbox).correct
+        assert grade_code("f = int", "", CodeTests(asserts=["assert f() == 0"]), cfg, sandbox).correct
     finally:
         sandbox.close()

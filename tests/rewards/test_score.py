@@ -76,3 +76,19 @@ def test_the_command_keeps_a_functions_prints_out_of_its_results(tmp_path, datas
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert json.loads(done.stdout) == {"id": 11, "reward": 1.5, "correct": True, "verdict": "passed"}
     assert "loading" in done.stderr
+
+
+def test_word_answers_are_boxed_or_else_compared_whole(tmp_path, capfd):
+    (tmp_path / "quiz.csv").write_text("question,answer\nCapital?,Paris\nAgent?,007\nHalf?,1/2\n")
+    dataset = DatasetConfig(path=str(tmp_path / "quiz.csv"))
+
+    def run(reward, *texts):
+        rows = [{"id": number, "completion": text} for number, text in enumerate(texts)]
+        score(write(tmp_path / "samples.jsonl", *rows), dataset, RewardConfig(name=reward))
+        out, err = capfd.readouterr()
+        return [json.loads(line)["verdict"] for line in out.splitlines()], "add reward=exact" in err
+
+    assert run("auto", r"\boxed{\text{paris}}", r"\boxed{7}", r"\boxed{0.5}") == (["passed"] * 3, False)
+    assert run("auto", "Paris", "007", "1/2") == (["no_answer"] * 3, True)
+    assert run("exact", "Paris", "007", "1/2") == (["passed"] * 3, False)
+    assert run("exact", "paris", "7", "0.5") == (["wrong"] * 3, False)

@@ -12,7 +12,7 @@ from rlx.data.records import read_json_lines
 from rlx.data.task import Task
 from rlx.errors import RlxError
 from rlx.rewards.config import RewardConfig
-from rlx.rewards.grader import Attempt, Grader, check_grader_errors
+from rlx.rewards.grader import Attempt, Grader, check_grader_errors, reward_for
 from rlx.rewards.preflight import check_fields
 from rlx.rewards.sources import read_sources
 from rlx.trajectory import Grade
@@ -44,6 +44,12 @@ def score(file: Path, dataset: DatasetConfig, reward: RewardConfig) -> None:
                 print(json.dumps({"id": line.id, **result}))
             sys.stdout.flush()
     print(*grader.notes, *_summary(lines, grades), sep="\n", file=sys.stderr)
+    is_maths = all(reward_for(reward.terms()[0], task.kind) == "math" for task in tasks)
+    if is_maths and 2 * sum(grade.verdict == "no_answer" for grade in grades) > len(grades):
+        print(
+            "Most completions have no \\boxed{}. To compare the whole text, add reward=exact.",
+            file=sys.stderr,
+        )
     check_grader_errors(grades, reward)
 
 

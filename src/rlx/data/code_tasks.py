@@ -36,7 +36,7 @@ def read_tests(cells: Cells, question: str) -> CodeTests:
         tests = CodeTests(asserts=[_checked(test.strip(), column) for test in value])
     else:
         raise BadRow(f"its {column!r} holds no asserts, check function or stdin cases: {brief(value)}.")
-    setup = "\n".join(filter(None, [_setup(cells), tests.setup]))
+    setup = "\n".join(filter(None, [_typing_import(cells), _setup(cells), tests.setup]))
     return replace(tests, setup=setup, time_limit=_time_limit(cells))
 
 
@@ -84,6 +84,9 @@ def _from_source(source: str, cells: Cells, question: str) -> CodeTests:
         _require_assert(source, column)
         is_starter = _defines(question, entry_point) and _is_python(question)
         return CodeTests(check=source, entry_point=entry_point, starter=question if is_starter else "")
+    for name in (node.name for node in body if isinstance(node, ast.FunctionDef)):
+        if name.startswith("test") and len(re.findall(rf"\b{name}\b", source)) == 1:
+            raise BadRow(f"its {column!r} defines {name} and never calls it. Add the line `{name}()`.")
     preamble = next((i for i, statement in enumerate(body) if not isinstance(statement, _DEFINITIONS)), 0)
     if body and all(isinstance(statement, ast.Assert) for statement in body[preamble:]):
         asserts = [_checked(ast.get_source_segment(source, node) or "", column) for node in body[preamble:]]
@@ -155,6 +158,12 @@ def _setup(cells: Cells) -> str:
     column = cells.names["setup"]
     value = structure(cells.values["setup"], column)
     return "\n".join(as_typed(line, column) for line in (value if isinstance(value, list) else [value]))
+
+
+def _typing_import(cells: Cells) -> str:
+    """LeetCode's starter code says `List[int]` and imports nothing, which would fail honest programs."""
+    names = set(re.findall(r"\b(List|Dict|Set|Tuple|Optional|Union)\[", cells.text("starter_code")))
+    return f"from typing import {', '.join(sorted(names))}" if names else ""
 
 
 def _time_limit(cells: Cells) -> float | None:

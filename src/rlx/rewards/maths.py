@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+from unicodedata import normalize
 
 import math_verify
 import sympy
@@ -26,8 +27,28 @@ _UNIT = re.compile(
     r"|(?<=\d) (?:[ckm]m|[km]g|ft|[a-zA-Z]{4,})(?: [a-zA-Z]+)*(?:\^\d)?$"
 )
 _NOT_UNITS = re.compile(
-    r"\b(or|not|maybe|i|e|pi|[ap]\.?m|squared|cubed|dozen|half|hundreds?|thousands?|(m|b|tr)illions?)\b", re.I
+    r"\b(or|is|not|maybe|i|e|pi|[ap]\.?m|squared|cubed|dozen|half|(third|fourth|fifth|tenth)s"
+    r"|hundreds?|thousands?|(m|b|tr)illions?)\b",
+    re.I,
 )
+# Abbreviations that are not the start of their word, or would be the start of several.
+_UNIT_NAMES = {
+    **{"m": "met", "cm": "centimet", "mm": "millimet", "km": "kilomet", "kph": "kilomet"},
+    **{"kg": "kilogram", "mg": "milligram", "lb": "pound", "oz": "ounce", "ml": "millilit"},
+    **{"ft": "feet", "foot": "feet", "yd": "yard", "mi": "mile", "mph": "mile", "hr": "hour"},
+    **{"usd": "dollar", "person": "people"},
+}
+_SPELLINGS = [
+    (r"(?<!\\)\$|[€£]", ""),
+    (r"(?<!\\)\\(?:[ ,;]|q?quad\b)|~|\s", " "),
+    (r" +", " "),
+    (r"(?<=\d) (?=\d{3}\b(?!/))", ""),
+    (r"^ ?(-?\d+) (\d+)/(\d+) ?$", r"\1\\frac{\2}{\3}"),
+    (r"√(\d+)", r"\\sqrt{\1}"),
+    (r"°", r"^\\circ "),
+]
+# A date or a version, which the parser would subtract or divide.
+_DATE = re.compile(r"\d+([-/.])\d+\1\d+")
 _PERCENT = re.compile(rf" ?(?:\\?%|{_TEXT}\{{ ?(?:percent|\\%)\}})$")
 _BASE = re.compile(r"(?<=[0-9A-F])\}?_ ?\{? ?(\d+) ?\}?$")
 
@@ -66,15 +87,19 @@ def last_boxed(text: str) -> str | None:
 
 def is_equivalent(answer: str, expected: str) -> bool:
     answer, expected = _tidy(answer), _tidy(expected)
-    if answer == expected:
+    if answer == expected or (_same_text(answer, expected) and _is_text(answer, expected)):
         return True
     pairs = [(one, other) for one in _readings(answer, expected) for other in _readings(expected, answer)]
     return any(_same_text(*pair) if _must_match_as_text(*pair) else _same_value(*pair) for pair in pairs)
 
 
 def _tidy(latex: str) -> str:
-    latex = " ".join(re.sub(r"(?<!\\)\$", "", latex).split()).removesuffix(".")
-    return re.sub(r"(?<=\d)(?: |\\,)(?=\d{3}\b)", "", latex)
+    for pattern, replacement in _SPELLINGS:
+        latex = re.sub(pattern, replacement, latex)
+    if re.fullmatch(r"[-+\d() ]+", latex):
+        # The parser takes 2(3) for a mixed number, and adds.
+        latex = re.sub(r"(?<=[\d)]) ?\(", r" \\cdot (", latex)
+    return latex.strip().removesuffix(".")
 
 
 def _readings(latex: str, other: str) -> list[str]:
@@ -85,12 +110,17 @@ def _readings(latex: str, other: str) -> list[str]:
     if scientific := re.fullmatch(r"(-?\d+(?:\.\d+)?)[eE]([-+]?\d+)", latex):
         return [rf"{scientific[1]} \cdot 10^{{{scientific[2]}}}", latex]
     unit, other_unit = _unit(latex), _unit(other)
-    # Initials tell "cm" from "m" and "left" from "right", yet let "ft" be "feet".
-    initials = [
-        {word[0] for word in _plain(text).split() if word[0].isalpha()} for text in (unit, other_unit)
-    ]
-    clash = unit and other_unit and initials[0].isdisjoint(initials[1])
+    clash = unit and other_unit and not _share_a_word(unit, other_unit)
     return [] if clash else [latex.removesuffix(unit).strip()]
+
+
+def _share_a_word(*units: str) -> bool:
+    """Tells "mm" from "m" and "left" from "right", yet lets "ft" be "feet" and "min" be "minutes"."""
+    words = (
+        re.findall(r"\b(?!(?:sq|square|cubic|per)\b)([a-z]+?)(?:y|ies|s)?\b", _plain(unit)) for unit in units
+    )
+    ours, theirs = ([_UNIT_NAMES.get(word, word) for word in each] or [""] for each in words)
+    return any(one.startswith(other) or other.startswith(one) for one in ours for other in theirs)
 
 
 def _unit(latex: str) -> str:
@@ -101,11 +131,26 @@ def _unit(latex: str) -> str:
 
 def _must_match_as_text(*sides: str) -> bool:
     """To the parser, "seat" and "east" are one product, 12:30 and 2:5 one ratio, and "1 2" is 3."""
-    words = all(re.fullmatch(r"[a-z' -]+", _plain(side)) for side in sides) and any(
-        re.search(rf"{_TEXT}|[a-zA-Z]{{4}}", side) for side in sides
+    words = all(re.fullmatch(r"(?:[^\W\d_]|[-'.,& ])+", _plain(side)) for side in sides) and any(
+        map(_has_a_word, sides)
     )
+    dates = any(_DATE.fullmatch(_plain(side)) for side in sides)
     times = all(":" in side for side in sides) and any(re.match(r"\d+:\d\d", side) for side in sides)
-    return words or times or any(re.fullmatch(r"[\d.]+( [\d.]+)+", side) for side in sides)
+    return words or dates or times or any(re.fullmatch(r"[\d.]+( [\d.]+)+", side) for side in sides)
+
+
+def _has_a_word(latex: str) -> bool:
+    """Neighbours in the alphabet, such as `ba` or `xyz`, are a product. `no` is not."""
+    latex = re.sub(rf"{_TEXT}\{{ ?(?:and|or) ?\}}", ",", latex)
+    if re.search(_TEXT, latex) and "," not in latex:
+        return True
+    runs = re.findall(r"[^\W\d_]{2,}", _plain(latex))
+    return any(len(run) > 3 or "o" in run or ord(max(run)) - ord(min(run)) > 2 for run in runs)
+
+
+def _is_text(*sides: str) -> bool:
+    """Whether braces and letter case make no difference to them."""
+    return any(map(_has_a_word, sides)) and not any(re.search(r"[\\^_]", _plain(side)) for side in sides)
 
 
 def _same_text(answer: str, expected: str) -> bool:
@@ -113,7 +158,8 @@ def _same_text(answer: str, expected: str) -> bool:
 
 
 def _plain(latex: str) -> str:
-    return " ".join(re.sub(rf"{_TEXT}|[{{}}]", " ", latex).lower().split())
+    words = re.sub(rf"{_TEXT}|[{{}}]", " ", normalize("NFC", latex)).replace("\\&", "&").lower().split()
+    return " ".join(words).removesuffix(".")
 
 
 def _same_value(answer: str, expected: str) -> bool:
@@ -124,12 +170,29 @@ def _same_value(answer: str, expected: str) -> bool:
     given, wanted = _parse(answer), _parse(expected)
     if given is None or wanted is None or _is_equation_against_value(given, wanted):
         return False
+    return _is_close(given, wanted) and _same_repeats(given, wanted)
+
+
+def _is_close(given: Any, wanted: Any) -> bool:
     # math-verify's tolerances are absolute, which makes all tiny numbers equal.
     zeros = max(_leading_zeros(given), _leading_zeros(wanted))
     close = math_verify.verify(
         wanted, given, float_rounding=6 + zeros, numeric_precision=15 + 2 * zeros, timeout_seconds=None
     )
     return close and not _exact_numbers_differ(given, wanted)
+
+
+def _same_repeats(*sides: Any) -> bool:
+    """The parser makes a set of a list, so that 1, 1, 2 would be 1, 2."""
+    values = [side.args[-1] if isinstance(side, (sympy.Eq, sympy.Contains)) else side for side in sides]
+    if any(isinstance(value, (sympy.Tuple, sympy.Interval, sympy.MatrixBase)) for value in values):
+        return True
+    given, wanted = (list(getattr(value, "_unsorted_args", [value])) for value in values)
+    if all(items.count(item) == 1 for items in (given, wanted) for item in items):
+        return True
+    return len(given) == len(wanted) and all(
+        sum(_is_close(item, each) for item in given) >= wanted.count(each) for each in wanted
+    )
 
 
 @lru_cache(maxsize=4096)

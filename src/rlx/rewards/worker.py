@@ -94,7 +94,7 @@ def _load_code(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[str]
     def code(attempt: Attempt) -> Grade:
         if attempt.task.tests is None:
             raise ValueError("the task has no tests")
-        return grade_code(attempt.completion, attempt.task.tests, setup.cfg, sandbox)
+        return grade_code(attempt.completion, attempt.task.prefix, attempt.task.tests, setup.cfg, sandbox)
 
     return code, sandbox.describe()
 

@@ -1,6 +1,7 @@
 """Finds the program in a completion, among fences, drafts, examples and prose."""
 
 import ast
+import keyword
 import re
 import textwrap
 import warnings
@@ -12,6 +13,8 @@ from types import CodeType
 COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError)
 
 _FENCE = re.compile(r"(?P<before>.*?)(?<![`~])(?:`{3,}+|~{3,}+)[ \t]*+(?P<label>[\w+#-]*+)\s*")
+# Inside a fence, one with text after it. Indented or after a quote, it is in a string.
+_CLOSING_FENCE = re.compile(r"(?P<before>(?: *+[^`'\"#\s][^`'\"#]*+)?)```(?P<label>)[^`]*")
 _INDENTED = re.compile(r"(?:[ \t]*\n)*+[ \t]")
 _PYTHON_LABELS = ("", "python", "python3", "py", "py3")
 _CODE_LINE = re.compile(
@@ -19,24 +22,27 @@ _CODE_LINE = re.compile(
     r"|[\w.]+(?:, *\w+)* *=[^=]|(?:for|while|if|with|try)\b.*:[ \t]*$|[ \t]*return\b)",
     re.MULTILINE,
 )
-_PROSE_LINE = re.compile(r"\W*[A-Z][\w']*[,:]?(?: +\S+){2}|\W*[A-Z][\w ]*[:.!]\W*$|</?\w+>|\[[A-Z]+\]")
+_PROSE_LINE = re.compile(
+    r"\W*[A-Z][\w']*[,:]?(?: +\S+){2}|\W*[A-Z][\w ]*[:.!]\W*$|</?\w+>|<\||\[[A-Z]+\]|(?:[-*]|\d+\.|>>>) "
+    rf"|(?!(?:{'|'.join(keyword.kwlist)})\b)[a-z']+,? [a-z']+,? [a-z]"
+)
 
 
 def extract_program(text: str, subjects: Sequence[str] = (), starter: str = "") -> list[str]:
     """The pieces of source to run in order, or none if there is no code. `subjects` are the names that the
     tests need; a stdin/stdout task has none."""
     text = re.sub(r"\r\n?", "\n", text)
+    text = re.sub(r"(```python) +(?=(?:def|class|import|from) )", r"\1\n", text)
+    _, thought, reply = text.rpartition("</think>")
+    if thought and "```" not in reply and _is_wanted(reply, subjects) and not _compiles(text):
+        # An answer without a fence must not lose to a fenced draft.
+        text = reply
     blocks = [block for block in _blocks(text, starter) if block.strip()]
     if not blocks:
         return []
 
     def rank(number: int) -> tuple[bool, int]:
-        block = blocks[number]
-        if subjects:
-            wanted = _defines(block, subjects)
-        else:
-            wanted = bool(re.search(r"\binput\b|\bstdin\b|\b(open|read)\(0", block))
-        return wanted, number
+        return _is_wanted(blocks[number], subjects), number
 
     chosen = max(range(len(blocks)), key=rank)
     if not rank(chosen)[0]:
@@ -50,6 +56,28 @@ def extract_program(text: str, subjects: Sequence[str] = (), starter: str = "") 
     main = _dedent(main)
     others = [*blocks[chosen + 1 :], *blocks[:chosen]]
     return [*filter(None, [with_body(starter)]), *_helpers(main, others, subjects), main]
+
+
+def given_helpers(prefix: str) -> str:
+    """The imports, constants and functions that a prefix gives before the definition that it leaves open."""
+    *_, (_, code) = _sections(re.sub(r"\r\n?", "\n", prefix))
+    definitions = list(re.finditer(r"^(?:@.*\n)*(?:def|async def|class) +(\w*)", code, re.MULTILINE))
+    if len(definitions) < 2:
+        return ""
+    given, left_open = _without_prose(code[: definitions[-1].start()], ""), definitions[-1][1]
+    if not _compiles(given):
+        return ""
+    # Classes stay the program's, which must be able to tell their instances. Annotations may name them.
+    kept = ["from __future__ import annotations"]
+    for node in _statements(given):
+        match node:
+            case ast.FunctionDef(name, decorator_list=[]) if name != left_open:
+                kept.append(ast.unparse(node))
+            case ast.Assign(value=value) if not any(isinstance(part, ast.Name) for part in ast.walk(value)):
+                kept.append(ast.unparse(node))
+            case ast.Import() | ast.ImportFrom():
+                kept.append(ast.unparse(node))
+    return "\n".join(kept)
 
 
 # Finding a program compiles it several times.
@@ -75,6 +103,14 @@ def with_body(starter: str) -> str:
     return f"{starter.rstrip()}\n{_body_indent(starter)}pass\n"
 
 
+def _is_wanted(block: str, subjects: Sequence[str]) -> bool:
+    if subjects:
+        return _defines(block, subjects)
+    # Not a comment or a shell command that only mentions the input.
+    reads = re.search(r"^[^#\n]*(\binput\b|\bstdin\b|\b(open|read)\(0)", block, re.MULTILINE)
+    return bool(reads) and "(" in block
+
+
 def _blocks(text: str, starter: str) -> list[str]:
     """The Python fences, or else the text without the prose around it."""
     if _CODE_LINE.search(text) and _compiles(text):
@@ -96,6 +132,8 @@ def _sections(text: str) -> Iterator[tuple[str | None, str]]:
     lines, margin = [], ""
     for line in text.split("\n"):
         fence = _FENCE.fullmatch(line) if "```" in line or line.startswith("~~~") else None
+        if fence is None and label is not None and "```" in line:
+            fence = _CLOSING_FENCE.fullmatch(line.removeprefix(margin))
         if fence is None:
             lines.append(line.removeprefix(margin))
             continue

@@ -18,8 +18,9 @@ from rlx.trajectory import Grade
 _SHOWN_CHARACTERS = 300
 
 
-def grade_code(text: str, tests: CodeTests, cfg: RewardConfig, sandbox: Sandbox) -> Grade:
-    suite = None if tests.inputs else build_suite(tests)
+def grade_code(text: str, prefix: str, tests: CodeTests, cfg: RewardConfig, sandbox: Sandbox) -> Grade:
+    """`text` begins with the task's `prefix`."""
+    suite = None if tests.inputs else build_suite(tests, prefix)
     pieces = extract_program(text, suite.subjects if suite else (), tests.starter)
     if not pieces:
         return Grade(reward=0.0, correct=False, verdict="no_answer")

@@ -9,8 +9,8 @@ from functools import lru_cache
 from types import CodeType
 
 from rlx.data.task import CodeTests
-from rlx.rewards.code.extraction import compile_source, names_in, with_body
-from rlx.rewards.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES
+from rlx.rewards.code.extraction import compile_source, given_helpers, names_in, with_body
+from rlx.rewards.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES, ON_COPIES
 
 _BUILT_INS = frozenset(vars(builtins))
 _HARMLESS = {
@@ -52,8 +52,9 @@ class Suite:
     leaves_no_trace: bool
 
 
-def build_suite(tests: CodeTests) -> Suite:
-    return _build(tuple(tests.asserts), tests.check, tests.entry_point, tests.starter, tests.setup)
+def build_suite(tests: CodeTests, prefix: str) -> Suite:
+    starter = tests.starter or given_helpers(prefix)
+    return _build(tuple(tests.asserts), tests.check, tests.entry_point, starter, tests.setup)
 
 
 # The samples of a group arrive together.
@@ -127,6 +128,7 @@ def _split(statements: Sequence[Statement], subjects: set[str]) -> list[Test]:
         depends = not names.isdisjoint(dependent)
         if depends:
             dependent |= names - _BUILT_INS
+            code = _compile(node) if _protect_inputs(node) else code
         asserts = _asserts(node) or any(name in asserting or name.startswith("assert") for name in names)
         if isinstance(node, _DEFINITIONS):
             asserting.update([node.name] if asserts else [])
@@ -139,6 +141,31 @@ def _split(statements: Sequence[Statement], subjects: set[str]) -> list[Test]:
     if tests:
         tests[-1].body += waiting
     return tests
+
+
+def _protect_inputs(statement: ast.stmt) -> bool:
+    """In `f(xs) == sorted(xs)`, f gets a copy, or it could empty xs. Returns whether it changed a call."""
+    found = False
+    for node in ast.walk(statement):
+        match node:
+            case ast.Compare(ast.Call(args=arguments, keywords=[]) as call, [ast.Eq()], [expected]):
+                if _is_computed_from(expected, arguments):
+                    wrapped = ast.Call(ast.Name(ON_COPIES, ast.Load()), [call.func], [])
+                    call.func, found = wrapped, True
+    if found:
+        ast.fix_missing_locations(statement)
+    return found
+
+
+def _is_computed_from(expected: ast.expr, arguments: list[ast.expr]) -> bool:
+    match expected:
+        case ast.Subscript(slice=ast.Slice()):
+            pass
+        # These are how a test looks at what a function did to its argument.
+        case ast.Name() | ast.Attribute() | ast.Subscript(ast.Name()) | ast.Call(ast.Name("len")):
+            return False
+    used = {node.id for node in ast.walk(expected) if isinstance(node, ast.Name)}
+    return bool(arguments) and all(isinstance(node, ast.Name) and node.id in used for node in arguments)
 
 
 def _asserts(node: ast.stmt) -> bool:

@@ -13,7 +13,8 @@ from types import CodeType
 from typing import Any
 
 from rlx.rewards import wire
-from rlx.rewards.sandbox.channel import Broken, Channel, Operations, describe
+from rlx.rewards.sandbox.channel import Broken, Channel, Operations, Remote, describe
+from rlx.rewards.sandbox.values import copy_data
 
 # Names that tests use without importing them. They are the library's, whatever the program calls so.
 LIBRARY_NAMES = {
@@ -24,6 +25,8 @@ LIBRARY_NAMES = {
     "deepcopy": "copy",
 }
 MODULE_NAMES = {name: name for name in (*sys.stdlib_module_names, "numpy")} | {"np": "numpy"}
+# The name under which tests find `_on_copies`.
+ON_COPIES = "__on_copies__"
 
 # What either side may do with the other's objects.
 SAFE_OPERATIONS: Operations = {
@@ -39,7 +42,7 @@ class _Names(dict[str, Any]):
     """The tests' built-ins. A name that nothing trusted defines is the program's."""
 
     def __init__(self, channel: Channel, subjects: Sequence[str]) -> None:
-        super().__init__(vars(builtins))
+        super().__init__(vars(builtins), **{ON_COPIES: _on_copies})
         self._channel, self._subjects = channel, subjects
         self.used_the_program = False
         for name in subjects:
@@ -106,6 +109,12 @@ def run(
     # Nothing left over from these tests may talk to the next program.
     channel.broken = Broken("the tests are over")
     namespace.clear()
+
+
+def _on_copies(function: object) -> object:
+    if not isinstance(function, Remote):
+        return function
+    return lambda *arguments: function(*copy_data(arguments))
 
 
 def _peak_megabytes() -> int:

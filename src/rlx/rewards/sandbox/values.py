@@ -145,6 +145,23 @@ class Codec:
         return None
 
 
+class _Kept(list[object]):
+    trusted = True
+
+    def refer_to(self, value: object) -> list[Any]:
+        self.append(value)
+        return ["kept", len(self) - 1]
+
+    def resolve(self, tag: str, *parts: Any) -> object:
+        return self[parts[0]]
+
+
+def copy_data(value: object) -> Any:
+    """Unlike `deepcopy`, it shares whatever would travel as a reference."""
+    kept = _Kept()
+    return Codec(kept).decode(Codec(kept).encode(value))
+
+
 def _is(value: object, module: str, name: str) -> bool:
     """`isinstance`, without importing a module that no value can have come from."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
