@@ -2,13 +2,13 @@
 defaults:
   - schema
   - _self_
-  - launcher: auto
   - trainer: tracerl
   - reward: auto
   - dataset: mbpp
   - optional dataset@eval.dataset: null
   - model: sdar
   - site
+  - launcher: null
   - experiment: null
   - override hydra/launcher: rlx
   - override hydra/job_logging: none
@@ -20,7 +20,7 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${runs_dir}/.sweep-${now:%Y%m%d-%H%M%S-%f}
+    dir: ${rlx.sweep_dir:${runs_dir},${now:%Y%m%d-%H%M%S-%f}}
   job:
     name: rlx
   help:

@@ -16,7 +16,7 @@ INTRODUCTION = """# Settings
 
 Generated from the schemas by `python docs/make_settings.py`. Set any key as `KEY=VALUE`, and add an entry to
 a mapping with `+KEY=VALUE`. These are the schemas' defaults. The groups in [conf/](../conf) lay their own
-over them, in the order `launcher`, `trainer`, `reward`, `dataset`, `model`, the site file, `experiment`;
+over them, in the order `trainer`, `reward`, `dataset`, `model`, the site file, `launcher`, `experiment`;
 `python launch.py --cfg job` prints the result.
 """
 

@@ -2,9 +2,10 @@
 
 import os
 import shutil
+import signal
 import socket
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import call, rlx, status, until
@@ -43,8 +44,18 @@ def own_cluster(conf="", accounting=False):
         call([SCRIPT, "start", folder, *(["--accounting"] if accounting else [])], env=env)
         yield f"{folder}/slurm.conf"
     finally:
+        _end_stuck_steps(folder)
         call([SCRIPT, "stop", folder])
         shutil.rmtree(folder)
+
+
+def _end_stuck_steps(folder):
+    """The step of a node that was set down waits for ever to report, and its slurmd waits for it."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            ours = (process / "cwd").readlink() == Path(folder, "log")
+            if ours and (process / "comm").read_text().startswith("slurmstepd"):
+                os.kill(int(process.name), signal.SIGKILL)
 
 
 def queue(run=None):
@@ -66,7 +77,7 @@ def job_field(job_id, field):
 
 def ended(run):
     """The run's status, once nothing of it is in the queue."""
-    until(lambda: not queue(run), f"the jobs of {run}", patience=900)
+    until(lambda: not queue(run), f"the jobs of {run}", patience=600)
     return status(run)
 
 

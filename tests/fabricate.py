@@ -2,6 +2,7 @@
 
 from rlx.config.convert import from_values
 from rlx.config.identity import identity
+from rlx.runs.checkpoints import CHECKPOINT
 from rlx.runs.directory import Pins, Run
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import METRICS, TOTALS
@@ -26,6 +27,7 @@ def publish(launch, unit, *, state=True, accuracy=0.5, loss=1.0):
                 (draft / "model.safetensors").write_bytes(b"tensors")
     with publishing(run.output(unit), run.input_ids(unit)) as draft:
         write_json(draft / METRICS, {"train/loss": loss / epoch} | IDLE if unit.stage.name == "train" else {})
+        write_json(draft / CHECKPOINT, {"with_state": state})
         write_json(draft / TOTALS, {"greedy": {"samples": 10, "accuracy": 10 * accuracy}})
 
 

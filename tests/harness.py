@@ -78,7 +78,7 @@ def stage(run, name, epoch):
     return next(item for item in status(run)["stages"] if (item["name"], item["epoch"]) == (name, epoch))
 
 
-def until(condition, what, patience=600):
+def until(condition, what, patience=400):
     deadline = time.monotonic() + patience
     while not (found := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"

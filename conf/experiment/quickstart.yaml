@@ -5,27 +5,28 @@ defaults:
   - override /dataset: toy
   - override /launcher: local
 
-epochs: 30
+epochs: 50
 
 model:
   path: null
-  tiny: {hidden_size: 128, layers: 4, mlp_size: 512, heads: 4, kv_heads: 4}
+  tiny: {hidden_size: 128, layers: 4, mlp_size: 512, heads: 4, kv_heads: 2}
   prompt: {format: raw}
 
-warm_start: {steps: 2000, batch_size: 32, lr: 1.0e-3, target_accuracy: 0.4}
+warm_start: {steps: 1000, batch_size: 32, lr: 1.0e-3, target_accuracy: 0.3, probe_every: 4}
 
 decoding:
   max_new_tokens: 8
   strategy: low_confidence_static
+  temperature: 0.3
 
-rollout: {tasks: 32, group_size: 8, shards: 1, concurrency: 256}
+rollout: {tasks: 48, group_size: 4, shards: 1, concurrency: 256}
 
 trainer:
-  lr: 1.0e-4
-  steps_per_epoch: 2
+  lr: 2.0e-5
+  steps_per_epoch: 6
 
 eval:
-  every: 5
+  every: 10
   samples: 1
   variants:
     dynamic: null

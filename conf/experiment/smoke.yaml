@@ -23,6 +23,7 @@ trainer:
 launcher:
   timeout_min: 20
   cpus_per_task: 1
+  nodes: null
   gres: null
   gpus_per_task: null
   gpus_per_node: 0

@@ -24,4 +24,4 @@ eval:
     greedy: {temperature: 0.0}
 
 launcher:
-  train: {nodes: 1, gpus_per_node: 8}
+  default_train_gpus: 8

@@ -31,4 +31,4 @@ eval:
     static: {strategy: low_confidence_static, top_k: 1}
 
 launcher:
-  train: {nodes: 1, gpus_per_node: 8}
+  default_train_gpus: 8

@@ -9,6 +9,7 @@ from needs import ROOT
 from rlx.config.compose import compose
 from rlx.config.convert import from_values, read_yaml, to_yaml
 from rlx.config.identity import default_name, differences, identity
+from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
 from rlx.launchers.preflight import check_settings
 from rlx.plan import plan
@@ -127,6 +128,13 @@ def test_the_site_file_lies_between_the_defaults_and_the_command_line(tmp_path, 
         4,
     )
     assert compose(["experiment=smoke"]).launcher.resources("train").gpus == 0
+    site.write_text("launcher: {kind: allocation, gres: 'gpu:a100:4', env: {PGPASSWORD: s3cret}}")
+    assert [compose(choice).launcher.kind for choice in ([], ["launcher=local"])] == ["allocation", "local"]
+    cfg = compose(["model=sdar"])
+    assert cfg.launcher.resources("train").gres == "gpu:a100:4"
+    assert cfg.launcher.env == {"PGPASSWORD": "***"}
+    restore_secrets(cfg)
+    assert cfg.launcher.env == {"PGPASSWORD": "s3cret"}
     site.write_text("launcher: {partiton: gpu}")
     with pytest.raises(RlxError, match=r"site\.yaml.*Did you mean launcher\.partition"):
         compose([])
@@ -159,4 +167,7 @@ def test_an_allocation_fits_the_largest_stage():
     }
     found = resources("allocation", **stages)
     assert [found[key] for key in ("nodes", "gpus_per_node", "tasks_per_node", "mem_gb")] == [3, 4, 4, 99]
+    assert (
+        resources("allocation", train={"gpus_per_node": 8}, grade={"cpus_per_task": 48})["cpus_per_task"] == 6
+    )
     assert resources("allocation", **stages, allocation={"gpus_per_node": 8})["tasks_per_node"] == 8

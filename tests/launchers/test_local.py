@@ -82,6 +82,8 @@ def test_a_run_from_launch_to_extension(runs):
         (["model.path=null,/no/such/model"], "/no/such/model does not exist"),
         (["dataset=custom", "dataset.path=absent.csv"], "absent.csv does not exist"),
         (["model=sdar,smollm", "trainer=tracerl"], "Use trainer=grpo"),
+        (["model=sdar,absent", "+launcher.env.HF_TOKEN=s3cret"], "Could not find 'model/absent'"),
+        (["name='a:b'"], "because of its ':'"),
         (["epochs=1,2"], "would share"),
         (["tracking.uri=file:///somewhere"], "is no tracking URI"),
     ],

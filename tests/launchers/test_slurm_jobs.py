@@ -116,7 +116,7 @@ def test_warned_and_killed_jobs_keep_their_progress(runs, local_weights):
     logged(run, train, "Starting train", times=2)
     os.kill(*workers_in(run), signal.SIGKILL)
     assert "SIGKILL" in ended(run)["cause"]
-    logged(run, train, "Saved after optimiser step 1 of 2")
+    logged(run, train, "Saved progress")
     assert (run / f"launches/0001/logs/{sample}_0_log.out").read_text().count("Sampled 8 completions") == 2
     rlx("resume", run)
     completes(run)
@@ -173,9 +173,9 @@ def test_site_settings_with_awkward_text_reach_the_stages(tmp_path, empty_store)
 
 
 def test_a_refused_submission_leaves_no_orphans(runs):
-    sweep = ("-m", "launcher.train.partition=main,absent", "name='refused-${launcher.train.partition}'")
+    sweep = ("-m", "launcher.train.partition=main,absent,later", "name='refused-${launcher.train.partition}'")
     assert "nvalid partition" in refusal(launch(runs, *MINIMAL, *sweep, check=False))
-    for run in (runs / "refused-main", runs / "refused-absent"):
+    for run in (runs / "refused-main", runs / "refused-absent", runs / "refused-later"):
         assert not queue(run) and status(run)["state"] == "cancelled"
 
 

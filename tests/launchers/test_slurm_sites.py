@@ -44,52 +44,39 @@ def cluster_with(monkeypatch, request):
 
 def test_pre_empted_and_node_failed_jobs_come_back_a_bounded_number_of_times(cluster_with, runs, tmp_path):
     cluster_with(PREEMPTION)
-    run, held = runs / "preempted", tmp_path / "held"
+    run = runs / "preempted"
+    urgent = ["sbatch", "--partition=urgent", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true"]
 
-    def running_grade():
-        until(held.exists, "the reward")
+    def grade_job():
         return stage(run, "grade", 1)["job_id"]
-
-    def interrupt(job, command):
-        starts = sum(
-            file.read_text().count("Starting with") for file in run.glob(f"launches/*/logs/{job}_*log.out")
-        )
-        call(command)
-        until(
-            lambda: job_field(job, "State") != "RUNNING" or job_field(job, "RestartCnt") == str(starts),
-            "the job to stop",
-        )
-        until(lambda: job_field(job, "State") != "COMPLETING", "the job to end")
-        held.unlink()
-
-    def preempt(job):
-        urgent = [
-            "sbatch",
-            "--partition=urgent",
-            "--nodes=4",
-            "--exclusive",
-            "--output=/dev/null",
-            "--wrap=true",
-        ]
-        interrupt(job, urgent)
 
     (tmp_path / "hold").touch()
     launch(runs, *MINIMAL, "name=preempted", *gated_reward(tmp_path), "launcher.max_num_timeout=2")
-    preempt(job := running_grade())
-    assert running_grade() == job
+    logged(run, job := grade_job(), "Starting grade")
+    call(urgent)
+    logged(run, job, "Starting grade", times=2)
     node = job_field(job, "NodeList")
-    interrupt(job, ["scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test"])
-    call(["scontrol", "update", f"NodeName={node}", "State=RESUME"])
-    assert running_grade() == job and job_field(job, "RestartCnt") == "2"
-    preempt(job)
+    call(["scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=test"])
+    logged(run, job, "Starting grade", times=3)
+    # It may have come back by itself.
+    call(["scontrol", "update", f"NodeName={node}", "State=RESUME"], check=False)
+    call(urgent)
     assert "interrupted 3 times in a row without progress" in ended(run)["cause"]
 
     # Where pre-emption cancels a job, the monitor submits it again.
     rlx("resume", run, "launcher.grade.partition=scavenger")
-    preempt(job := running_grade())
-    assert running_grade() != job
+    logged(run, job := grade_job(), "Starting grade")
+    call(urgent)
+    until(lambda: grade_job() != job, "a new job")
+
+    # This time the job publishes before it is cancelled. Only its dependant is lost.
+    logged(run, job := grade_job(), "Starting grade")
+    train = stage(run, "train", 1)["job_id"]
+    call(urgent)
+    logged(run, job, "Asked to stop")
     (tmp_path / "hold").unlink()
     completes(run)
+    assert stage(run, "train", 1)["job_id"] != train
 
 
 def test_a_big_sweep_stays_inside_the_sites_limits(cluster_with, runs):
@@ -170,9 +157,7 @@ def test_under_hydras_own_slurm_launcher_the_run_is_local(slurm, runs):
 
 
 def test_a_sweeper_gets_each_runs_score(slurm, runs, tmp_path):
-    (tmp_path / "even.py").write_text(
-        "def reward(prompt, completion, **rest):\n    return int(prompt[0]) % 2\n"
-    )
+    (tmp_path / "even.py").write_text("def reward(prompt, *rest, **row):\n    return int(prompt[0]) % 2\n")
     reward = ("reward=python", f"reward.function={tmp_path}/even.py:reward", "model.prompt.format=raw")
     optuna = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=1", "hydra.sweeper.direction=maximize")
     sweep = (

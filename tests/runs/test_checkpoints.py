@@ -112,6 +112,16 @@ def test_the_only_checkpoint_being_damaged_is_an_error_and_not_a_fresh_start(tmp
     assert launch.run.trained() == [1, 2, 3]
 
 
+def test_a_deleted_state_is_an_error_and_not_a_fresh_start(tmp_path):
+    launch = new_launch(tmp_path / "run", epochs=5)
+    advance(launch, 3)
+    pruned(launch)
+    shutil.rmtree(launch.run.state(3))
+    with pytest.raises(RlxError, match="0003/state is missing"):
+        rewind(launch.run, launch.graph)
+    assert launch.run.trained() == [1, 2, 3]
+
+
 def test_old_samples_may_be_deleted_to_save_space(tmp_path):
     launch = new_launch(tmp_path / "run", epochs=5)
     advance(launch, 3)

@@ -169,11 +169,11 @@ def test_constant_warnings_lose_nothing_and_redo_nothing(cfg, undisturbed, tmp_p
             walk(ctx)
         for file, made_as in output_ids(launch.run.path).items():
             assert made.setdefault(file, made_as) == made_as
-        saved |= {part.parent.name for part in launch.run.path.glob("epochs/*/progress/*/*")}
+        saved |= {(part.parts[-4], part.parts[-2]) for part in launch.run.path.glob("epochs/*/progress/*/*")}
         if not launch.pending():
             break
         launch.closed.touch()
-    assert {"sample-0000", "train-0000"} <= saved
+    assert {("0000", "train-0000"), ("0001", "sample-0000"), ("0001", "train-0000")} <= saved
     complete(launch)
     assert results(launch) == results(undisturbed)
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -76,7 +77,11 @@ def imitate(root, name, world):
     examples = [([1, 2, first], [first, first + 1, 0]) for first in range(30, 35)]
     cfg = WarmStartConfig(steps=2, batch_size=4, lr=1e-3, target_accuracy=1.0, probe_every=1)
     trainer_cfg = settings({"zero_stage": 3})
-    return warm_start(root / "untied", examples, cfg, trainer_cfg, DECODING, world, "float32", 0, root / name)
+    trainer = Trainer(root / "untied", replace(trainer_cfg, lr=cfg.lr), world, "float32")
+    *_, last = warm_start(trainer, examples, cfg, DECODING, 0)
+    (root / name).mkdir(exist_ok=True)
+    trainer.save_weights(root / name)
+    return last.metrics
 
 
 def failure(action, *arguments):

@@ -99,8 +99,10 @@ def test_resuming_at_any_step_is_bit_identical(sdar, tmp_path, dtype):
     trainer, snapshots = Trainer(sdar, cfg, World(), dtype), [None]
     save(trainer, tmp_path / "0")
     for progress in trainer.update(trajectories, DECODING, seed=1):
-        save(trainer, tmp_path / str(progress.step))
+        save(trainer, tmp_path / str(len(snapshots)))
         snapshots.append(json.loads(json.dumps(progress.snapshot())))
+    # The start, two passes for old log-probabilities, and three steps.
+    assert len(snapshots) == 6
     for step, snapshot in enumerate(snapshots):
         resumed = Trainer(tmp_path / f"{step}/weights", cfg, World(), dtype)
         resumed.load_state(tmp_path / f"{step}/state")
@@ -109,7 +111,7 @@ def test_resuming_at_any_step_is_bit_identical(sdar, tmp_path, dtype):
         assert metrics == pytest.approx(progress.metrics, rel=1e-5, abs=1e-6)
         if not torch.cuda.is_available():
             for part in ("weights", "state"):
-                assert read_files(tmp_path / "resumed" / part) == read_files(tmp_path / "3" / part)
+                assert read_files(tmp_path / "resumed" / part) == read_files(tmp_path / "5" / part)
     with pytest.raises(RlxError, match="other responses"):
         train(resumed, trajectories[:4], resume=snapshots[1])
 
@@ -156,8 +158,11 @@ def test_a_warm_start_learns_its_examples_and_stops_there(tmp_path, architecture
     examples = [([30 + len(prompt), *prompt], solution) for prompt, solution in examples]
     cfg = WarmStartConfig(steps=300, batch_size=4, lr=0.01, target_accuracy=1.0, probe_every=5)
     start = lively_model(tmp_path / "start", architecture)
-    metrics = warm_start(start, examples, cfg, settings(), DECODING, World(), "float32", 0, tmp_path / "out")
-    assert metrics["steps"] < 300
+    trainer = Trainer(start, replace(settings(), lr=cfg.lr), World(), "float32")
+    *_, last = warm_start(trainer, examples, cfg, DECODING, 0)
+    assert last.step == last.steps < 300
+    (tmp_path / "out").mkdir()
+    trainer.save_weights(tmp_path / "out")
     prompts, solutions = zip(*examples, strict=True)
     completions = load_policy(tmp_path / "out").generate(prompts, replace(DECODING, temperature=0))
     assert tuple(completion.tokens for completion in completions) == solutions

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import hydra
@@ -9,7 +10,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlx.cli.reporting import reporting_errors, start_logging
@@ -17,16 +18,24 @@ from rlx.config.compose import conf_dir, explain_hydra, register
 from rlx.config.secrets import hide
 from rlx.errors import RlxError
 
+_sweep_folders: set[Path] = set()
+
 
 def main() -> None:
     with reporting_errors():
         register()
+        OmegaConf.register_new_resolver("rlx.sweep_dir", _sweep_dir, replace=True)
         # Hydra then lets errors through, to be reported as all of rlx's are.
         os.environ["HYDRA_FULL_ERROR"] = "1"
         try:
             hydra.main(config_path=str(conf_dir()), config_name="config", version_base="1.3")(launch_one)()
         except (HydraException, OmegaConfBaseException) as error:
             raise RlxError(explain_hydra(error)) from error
+        finally:
+            _forget_command_line()
+            for folder in _sweep_folders:
+                with suppress(OSError):
+                    folder.rmdir()
 
 
 def launch_one(tree: DictConfig) -> object:
@@ -55,7 +64,12 @@ def launch_many(
 
     start_logging()
     plain_sweep = str(sweep.hydra.sweeper._target_).endswith("BasicSweeper")
-    _clear_sweep_folder(Path(sweep.hydra.sweep.dir), keep=not plain_sweep)
+    _forget_command_line()
+    if not plain_sweep:
+        # For the sweeper's results.
+        Path(sweep.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
+    if not batch:
+        raise RlxError("The sweep has no runs. Check its ranges.")
     trees = (_compose(context, sweep, overrides, number) for number, overrides in enumerate(batch, first))
     shared = set(batch[0]).intersection(*batch[1:])
     labels = [hide(" ".join(item for item in overrides if item not in shared)) for overrides in batch]
@@ -82,10 +96,14 @@ def _compose(context: HydraContext, sweep: DictConfig, overrides: Sequence[str],
     return tree
 
 
-def _clear_sweep_folder(folder: Path, keep: bool) -> None:
-    """Hydra saves the command line there, secrets included. Each run has its own record."""
-    (folder / "multirun.yaml").unlink(missing_ok=True)
-    if keep:
-        folder.mkdir(parents=True, exist_ok=True)
-    elif folder.is_dir() and not any(folder.iterdir()):
-        folder.rmdir()
+def _sweep_dir(runs_dir: str, stamp: str) -> str:
+    """Beside the runs, because Hydra's own Slurm launcher needs a shared folder."""
+    folder = Path(os.path.expanduser(runs_dir)).absolute() / f".sweep-{stamp}"  # noqa: PTH111, as Path's may raise
+    _sweep_folders.add(folder)
+    return str(folder)
+
+
+def _forget_command_line() -> None:
+    """Hydra saves it, with any secret in it, before rlx has a say. Each run has its own record."""
+    for folder in _sweep_folders:
+        (folder / "multirun.yaml").unlink(missing_ok=True)

@@ -23,9 +23,11 @@ from rlx.cli.display import (
 )
 from rlx.cli.progress import RunProgress, progress_bars
 from rlx.config.convert import from_hydra
+from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
 from rlx.launchers.local import run_here
 from rlx.launchers.preflight import Preflight, Request, check_settings, refuse_shared_directories
+from rlx.launchers.slurm import SlurmError
 from rlx.launchers.start import (
     begin,
     create_runs,
@@ -63,6 +65,7 @@ def launch_sweep(
     for tree, label in zip(trees, labels, strict=True):
         with _naming(label):
             configs.append(cfg := from_hydra(tree))
+            restore_secrets(cfg)
             check_settings(cfg)
     with tempfile.TemporaryDirectory(prefix="rlx-") as scratch:
         preflight = Preflight(Path(scratch))
@@ -132,9 +135,13 @@ def _wait(awaited: Sequence[tuple[Request, Launch]], details: dict[str, int]) ->
         left = [(request, RunProgress(launch, bars, named=len(awaited) > 1)) for request, launch in awaited]
         try:
             while left := [pair for pair in left if pair[0].run.path not in ended]:
-                time.sleep(_POLL_S)
+                time.sleep(max(_POLL_S, len(left)))
                 for request, progress in left:
-                    path, now = request.run.path, status(request.run)
+                    try:
+                        path, now = request.run.path, status(request.run)
+                    except SlurmError as error:
+                        log.warning("Still waiting. %s", error)
+                        continue
                     progress.show()
                     if now.state not in ENDED or not (now.launch and now.outcome):
                         silent_since.pop(path, None)

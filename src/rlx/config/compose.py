@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rlx.config.convert import as_text, explain, from_hydra, unknown_setting
 from rlx.config.schema import Config
-from rlx.config.secrets import hide
+from rlx.config.secrets import hide, hide_secrets
 from rlx.config.site import site_settings
 from rlx.errors import RlxError
 
@@ -25,7 +25,8 @@ def conf_dir() -> Path:
 def register() -> None:
     store = ConfigStore.instance()
     store.store(name="schema", node=Config)
-    store.store(name="site", node=as_text(site_settings()))
+    # Hydra prints and saves what it is given, so it is given no secrets.
+    store.store(name="site", node=as_text(hide_secrets(site_settings())))
 
 
 def compose(overrides: Sequence[str]) -> Config:

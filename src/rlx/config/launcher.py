@@ -1,5 +1,6 @@
 """Where a run executes and what it asks Slurm for. Nothing here changes its results."""
 
+import math
 import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -69,6 +70,10 @@ class Resources:
                 require(value >= least, f"{key}.{name}", value, f"at least {least}")
             elif isinstance(value, str):
                 require(value.isprintable(), f"{key}.{name}", value, "one line of text")
+        for line in self.setup or []:
+            require(
+                isinstance(line, str), f"{key}.setup", line, "a list of shell lines; quote one with a colon"
+            )
         for name, value in self.additional_parameters.items():
             where = f"{key}.additional_parameters.{name}"
             free = re.fullmatch(r"[\w-]+", name) and name.replace("_", "-") not in _RESERVED
@@ -80,7 +85,7 @@ _DEFAULTS = {
     "prepare": Resources(timeout_min=60, cpus_per_task=2),
     "sample": Resources(timeout_min=240, cpus_per_task=4, gpus_per_node=1),
     "grade": Resources(timeout_min=60, cpus_per_task=4),
-    "train": Resources(timeout_min=240, cpus_per_task=4, gpus_per_node=1),
+    "train": Resources(timeout_min=240, cpus_per_task=4),
     "monitor": Resources(timeout_min=30, cpus_per_task=1),
 }
 
@@ -102,6 +107,8 @@ class LauncherConfig(Resources):
     max_num_timeout: int = 3
     # How long a file written on one node may take to appear on another.
     filesystem_wait_s: int = 60
+    # GPUs that train asks for where no other setting says. Large models raise it.
+    default_train_gpus: int = 1
     # Environment variables for every stage. Those that look like secrets are never saved.
     env: dict[str, str] = field(default_factory=dict)
     # A command that stages run under, such as [apptainer, exec, --nv, image.sif].
@@ -124,6 +131,7 @@ class LauncherConfig(Resources):
             ("window", 1),
             ("max_queued", 3),
             ("max_num_timeout", 0),
+            ("default_train_gpus", 0),
             ("filesystem_wait_s", 0),
         ):
             require(getattr(self, name) >= least, f"{key}.{name}", getattr(self, name), f"at least {least}")
@@ -145,7 +153,10 @@ class LauncherConfig(Resources):
                 # It must stay small, whatever the other jobs need.
                 shared |= dict.fromkeys(("cpus_per_task", "mem_gb"))
                 shared["timeout_min"] = min(self.timeout_min or 30, 30)
-            found = _overlay(_overlay(_DEFAULTS[kind], replace(self, **shared)), getattr(self, kind))
+            default = _DEFAULTS[kind]
+            if kind == "train":
+                default = replace(default, gpus_per_node=self.default_train_gpus)
+            found = _overlay(_overlay(default, replace(self, **shared)), getattr(self, kind))
         found.nodes = found.nodes or 1
         found.tasks_per_node = found.tasks_per_node or found.gpus or 1
         found.signal_delay_s = found.signal_delay_s or 300
@@ -156,13 +167,16 @@ class LauncherConfig(Resources):
         stages = [self.resources(kind) for kind in ("train", "sample", "grade", "prepare")]
         most_gpus = max(stages, key=lambda stage: stage.gpus)
         largest = replace(stages[0], **{name: getattr(most_gpus, name) for name in _GPUS})
-        for name in ("nodes", "timeout_min", "cpus_per_task", "mem_gb"):
-            sizes = [getattr(stage, name) for stage in stages if getattr(stage, name)]
-            if sizes and not (name == "cpus_per_task" and largest.cpus_per_gpu):
-                setattr(largest, name, max(sizes))
+        for name in ("nodes", "timeout_min", "mem_gb"):
+            setattr(
+                largest, name, max(getattr(stage, name) or 0 for stage in stages) or getattr(largest, name)
+            )
         if largest.mem_gb:
             largest.mem_per_cpu = largest.mem_per_gpu = None
         ranks = max(stage.tasks_per_node or 1 for stage in stages[:2])
+        if not largest.cpus_per_gpu:
+            cpus_per_node = max((stage.cpus_per_task or 1) * (stage.tasks_per_node or 1) for stage in stages)
+            largest.cpus_per_task = math.ceil(cpus_per_node / ranks)
         # Left unset where it only follows the GPUs, so that it follows launcher.allocation's too.
         largest.tasks_per_node = None if ranks == largest.gpus and not largest.gpus_per_task else ranks
         return largest

@@ -4,6 +4,7 @@ A released default never changes, and a new key's default keeps the old behaviou
 only what differs from these defaults.
 """
 
+import os
 import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -131,6 +132,13 @@ class Config:
             plain = self.name.isprintable() and re.fullmatch(r"[^./][^/]{0,119}", self.name)
             require(plain, "name", self.name, "a folder name of up to 120 characters, with no leading dot")
         require(self.runs_dir, "runs_dir", self.runs_dir, "a folder")
+        for key, path in (
+            ("runs_dir", self.runs_dir),
+            ("model.path", self.model.path),
+            ("dataset.path", self.dataset.path),
+        ):
+            known = not os.path.expanduser(path or "").startswith("~")  # noqa: PTH111, as Path's version raises
+            require(known, key, path, "a path under the home of a user who exists")
         for key in ("model", "dataset", "reward", "trainer", "warm_start", "decoding"):
             getattr(self, key).check(key)
         for part in (self.rollout, self.eval, self.checkpoint, self.tracking, self.launcher):

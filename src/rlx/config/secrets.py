@@ -3,11 +3,12 @@
 They reach jobs in the environment alone, which Slurm passes on.
 """
 
+import copy
 import re
 from typing import Any
 
 HIDDEN = "***"
-_SECRET_NAME = r"(?:\w*_)?(?:TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS|API_?KEY|ACCESS_KEY|KEY)"
+_SECRET_NAME = r"\w*(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY)"
 _ASSIGNMENT = re.compile(rf"(\b{_SECRET_NAME}=)(?![\"']?[$`])[^\s,}}]+")
 _URL_USER = re.compile(r"(://)[^/\s]+(@)")
 _URL_QUERY = re.compile(r"([?&](?:password|pwd|token)=)[^&\s]+", re.IGNORECASE)
@@ -20,12 +21,10 @@ def hide(text: str) -> str:
 
 def hide_secrets(settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` without the secrets that `tracking.uri` and `launcher.env` may hold."""
-    uri = settings["tracking"]["uri"]
-    env = {
-        name: HIDDEN if re.fullmatch(_SECRET_NAME, name, re.IGNORECASE) else hide(value)
-        for name, value in settings["launcher"]["env"].items()
-    }
-    return settings | {
-        "tracking": settings["tracking"] | {"uri": uri and hide(uri)},
-        "launcher": settings["launcher"] | {"env": env},
-    }
+    hidden = copy.deepcopy(settings)
+    if (tracking := hidden.get("tracking") or {}).get("uri"):
+        tracking["uri"] = hide(tracking["uri"])
+    env = (hidden.get("launcher") or {}).get("env") or {}
+    for name, value in env.items():
+        env[name] = HIDDEN if re.fullmatch(_SECRET_NAME, name, re.IGNORECASE) else hide(str(value))
+    return hidden

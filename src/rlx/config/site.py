@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from rlx.config.convert import from_values, read_yaml
+from rlx.config.schema import Config
+from rlx.config.secrets import HIDDEN, hide
 from rlx.errors import RlxError
 
 _SITE_KEYS = ("launcher", "tracking", "checkpoint", "runs_dir")
 
 
-def site_settings() -> dict[str, Any]:
+def site_settings(checked: bool = True) -> dict[str, Any]:
     """The settings in $RLX_SITE, or else in ~/.config/rlx/site.yaml if there is one."""
     named = os.environ.get("RLX_SITE")
     folder = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
@@ -23,7 +25,18 @@ def site_settings() -> dict[str, Any]:
     if strangers := [key for key in settings if key not in _SITE_KEYS]:
         raise RlxError(f"{path} sets {strangers[0]}, but a site file holds only {', '.join(_SITE_KEYS)}.")
     try:
-        from_values(settings)
+        if checked and settings:
+            from_values(settings)
     except RlxError as error:
         raise RlxError(f"In {path}: {error}") from error
     return settings
+
+
+def restore_secrets(cfg: Config) -> None:
+    """Put back the site file's secrets where `cfg` has them hidden. Others must be in the environment."""
+    site = site_settings(checked=False)
+    for name, value in ((site.get("launcher") or {}).get("env") or {}).items():
+        if HIDDEN in cfg.launcher.env.get(name, ""):
+            cfg.launcher.env[name] = str(value)
+    if (uri := (site.get("tracking") or {}).get("uri")) and hide(uri) == cfg.tracking.uri:
+        cfg.tracking.uri = uri

@@ -32,11 +32,7 @@ def complete(launch: Launch, tracker: Tracker | None = None) -> Outcome:
 
 def conclude(launch: Launch, outcome: Outcome, tracker: Tracker | None = None) -> Outcome:
     """Record the outcome, tell MLflow and empty the queue. Returns the outcome that was recorded first."""
-    try:
-        launch.decide(outcome)
-    except RlxError as error:
-        # On a full disk the jobs must still be stopped.
-        log.error("%s", error)
+    decide(launch, outcome)
     # The monitor goes last: if this process is killed first, the monitor finishes the work.
     _cancel_jobs(launch, monitors=False)
     (tracker or Tracker(launch)).flush()
@@ -44,6 +40,14 @@ def conclude(launch: Launch, outcome: Outcome, tracker: Tracker | None = None) -
     with suppress(OSError):
         launch.closed.touch()
     return launch.outcome() or outcome
+
+
+def decide(launch: Launch, outcome: Outcome) -> None:
+    """Record the outcome if the disk allows. Either way, the jobs must still be stopped."""
+    try:
+        launch.decide(outcome)
+    except RlxError as error:
+        log.error("%s", error)
 
 
 def _cancel_jobs(launch: Launch, monitors: bool) -> None:
@@ -94,7 +98,7 @@ def _owner_alive(launch: Launch) -> bool:
             # The user's own job, started again on another node.
             if int(os.environ.get("SLURM_RESTART_COUNT", 0)) > launch.record["restarts"]:
                 return False
-        elif slurm.available() and slurm.ending(job) not in ("RUNNING", "COMPLETING", "SUSPENDED"):
+        elif slurm.available() and slurm.ending(job) not in (None, "RUNNING", "COMPLETING", "SUSPENDED"):
             return False
     return time.time() - (launch.path / "heartbeat").stat().st_mtime < _SILENCE_S
 
@@ -102,9 +106,13 @@ def _owner_alive(launch: Launch) -> bool:
 def cancel(launch: Launch) -> None:
     """Stop the run, and return once nothing of it is left."""
     outcome = Outcome("cancelled", "by rlx cancel")
-    launch.decide(outcome)
+    decide(launch, outcome)
     # A local supervisor, or a command that is still submitting, sees the outcome and stops.
+    deadline = time.monotonic() + _SILENCE_S
     while not (launch.closed.exists() or launch.submitted.exists()) and _owner_alive(launch):
+        if time.monotonic() > deadline:
+            owner = Owner(**launch.record["owner"])
+            raise RlxError(f"Process {owner.pid} on {owner.host} has the run and does not answer. Kill it.")
         time.sleep(0.2)
     clear_queue(launch)
     if not launch.closed.exists():

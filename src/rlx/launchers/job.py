@@ -13,9 +13,9 @@ from rlx.launchers import slurm
 from rlx.launchers.ending import complete, conclude
 from rlx.launchers.ranks import Placement
 from rlx.launchers.sbatch import warning_lead_s
-from rlx.launchers.supervisor import OutOfTime, Warnings, free_port, supervise
+from rlx.launchers.supervisor import Unfinished, Warnings, free_port, supervise
 from rlx.plan import Stage
-from rlx.runs.attempts import count_attempt, note_warning
+from rlx.runs.attempts import count_attempt, note_interruption
 from rlx.runs.checkpoints import rewind
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
@@ -63,12 +63,6 @@ class Job:
         if decided := self.launch.outcome():
             log.error("Nothing to do: the run has already %s", decided)
             return 1
-        if (
-            self.unit
-            and self.launch.run.published(self.unit)
-            and self.resources.nodes == 1 == self.resources.tasks_per_node
-        ):
-            return 0
         self._read_time_limit()
         try:
             if self.rank == 0:
@@ -78,20 +72,24 @@ class Job:
             outcome = supervise(
                 self.launch, self.work if self.unit else None, self._place(), self.id, self._tick
             )
-        except OutOfTime:
-            return self._requeue()
+        except Unfinished as stop:
+            return self._requeue(str(stop) or self._warning())
         except RlxError as error:
             stage = (
                 self.unit.stage if self.unit else next((unit.stage for unit in self.launch.pending()), None)
             )
             outcome = Outcome.failure(str(error), stage, self.launch.log(self.id, self.rank))
+        if outcome and self.warnings.received == signal.SIGTERM and not self.launch.outcome():
+            # Slurm is ending the job, which may be all that went wrong.
+            return self._requeue(str(outcome))
         if outcome:
             return self._fail(outcome)
         if self.rank == 0:
             if not self.unit:
                 return int(complete(self.launch, self.tracker).state != "completed")
-            if self.unit.stage.name in ("prepare", "train", "eval_grade"):
-                self.tracker.flush(patience=60)
+            # A job that overruns its limit takes its dependants with it. The next one can tell MLflow.
+            if self.unit.stage.name in ("prepare", "train", "eval_grade") and not self.warned:
+                self.tracker.flush(patience=max(0, min(60, self._left() - 2 * _LAST_MOMENT_S)))
         return 0
 
     def _fail(self, outcome: Outcome) -> int:
@@ -144,19 +142,22 @@ class Job:
         if not self.warned and (self.warnings.received or self._left() < warning_lead_s(self.resources)):
             self.warned = True
             if self.rank == 0:
-                note_warning(self.launch, self.work)
+                note_interruption(self.launch, self.work, self._warning())
         if self._left() < _LAST_MOMENT_S:
-            raise OutOfTime
+            raise Unfinished
         return self.warned
 
     def _left(self) -> float:
         return self.ends_at - time.monotonic()
 
-    def _requeue(self) -> int:
+    def _warning(self) -> str:
+        return self.warnings.received.name if self.warnings.received else "the time limit"
+
+    def _requeue(self, reason: str) -> int:
         if self.rank != 0:
             # Any other status would have srun kill rank 0 before it has requeued the job.
             return 0
-        note_warning(self.launch, self.work)
+        note_interruption(self.launch, self.work, reason)
         # After SIGTERM, Slurm has already decided whether the job is requeued or cancelled.
         if self.warnings.received != signal.SIGTERM:
             try:

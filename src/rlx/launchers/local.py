@@ -11,7 +11,7 @@ from rlx.config.launcher import LauncherConfig
 from rlx.errors import Stopped
 from rlx.launchers.ending import HEARTBEAT_S, complete, conclude
 from rlx.launchers.ranks import Placement
-from rlx.launchers.supervisor import OutOfTime, Warnings, free_port, supervise
+from rlx.launchers.supervisor import Unfinished, Warnings, free_port, supervise
 from rlx.plan import Stage
 from rlx.runs.launch import Launch, Outcome
 from rlx.tracking.tracker import Tracker
@@ -39,7 +39,7 @@ def run_here(launch: Launch, show: Callable[[], None]) -> Outcome:
         if warnings.received == signal.SIGTERM:
             terminated_at = terminated_at or now
             if now > terminated_at + _GRACE_S:
-                raise OutOfTime
+                raise Unfinished
         return warnings.received is not None
 
     try:
@@ -48,7 +48,7 @@ def run_here(launch: Launch, show: Callable[[], None]) -> Outcome:
     except KeyboardInterrupt:
         conclude(launch, Outcome("cancelled", "by Ctrl-C"), tracker)
         raise
-    except OutOfTime as error:
+    except Unfinished as error:
         assert warnings.received
         conclude(
             launch, Outcome("cancelled", f"by {warnings.received.name}, with its progress saved"), tracker

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 
 from rlx.errors import RlxError
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 # Ends that are no fault of the job's.
 _INTERRUPTIONS = ("TIMEOUT", "PREEMPTED", "NODE_FAIL", "BOOT_FAIL")
 _QUEUE_IS_FULL = ("MaxSubmit", "job submit limit")
-_FULL_QUEUE_DELAYS_S = (10, 30, 60, 120, 240, 480)
+_RETRY_DELAYS_S = (10, 30, 60, 120, 240, 480)
 
 
 def run_monitor(run: str, number: int, window: int) -> None:
@@ -31,6 +32,8 @@ def run_monitor(run: str, number: int, window: int) -> None:
     try:
         outcome = launch.outcome() or _follow(launch, window)
     except slurm.SlurmError as error:
+        if _may_pass(error) and _requeue_myself(launch):
+            sys.exit(1)
         cause = (
             f"The next jobs could not be submitted from a compute node. {error}\n"
             "Nothing is lost. `rlx resume` on a login node goes on, and launcher.wait=true does that itself. "
@@ -49,7 +52,7 @@ def run_monitor(run: str, number: int, window: int) -> None:
 
 def _follow(launch: Launch, window: int) -> Outcome | None:
     """Returns the run's end, or None once more work is queued."""
-    delays = iter(_FULL_QUEUE_DELAYS_S)
+    delays = iter(_RETRY_DELAYS_S)
     jobs = launch.windows()[-1] if launch.window_file(window).exists() else {}
     while launch.pending():
         others = _other_jobs(launch)
@@ -61,7 +64,7 @@ def _follow(launch: Launch, window: int) -> Outcome | None:
         live = {job.id for job in others}
         lost = _lost(launch, {path: job_id for path, job_id in jobs.items() if job_id not in live})
         for unit, work in lost:
-            if failure := _failure(launch, unit, work, jobs[work]):
+            if failure := _failure(launch, unit, work, jobs):
                 return failure
         # What is still queued may depend on lost jobs, so it is submitted again with them.
         while lost and (others := _other_jobs(launch)):
@@ -74,13 +77,27 @@ def _follow(launch: Launch, window: int) -> Outcome | None:
             log.info("Submitted %s.", extend(launch, jobs))
             return None
         except slurm.SlurmError as error:
-            delay = next(delays, None) if any(words in str(error) for words in _QUEUE_IS_FULL) else None
-            if delay is None:
+            if not _may_pass(error) or (delay := next(delays, None)) is None:
                 raise
-            log.warning("The queue is full; trying again in %d s. %s", delay, error)
+            log.warning("Trying again in %d s. %s", delay, error)
             slurm.cancel(job.id for job in _other_jobs(launch) if job.id not in jobs.values())
             time.sleep(delay)
     return Outcome("completed")
+
+
+def _may_pass(error: slurm.SlurmError) -> bool:
+    return slurm.is_busy(str(error)) or any(words in str(error) for words in _QUEUE_IS_FULL)
+
+
+def _requeue_myself(launch: Launch) -> bool:
+    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= launch.cfg.launcher.max_num_timeout:
+        return False
+    try:
+        slurm.call("scontrol", "requeue", os.environ["SLURM_JOB_ID"])
+    except slurm.SlurmError as error:
+        log.warning("%s", error)
+        return False
+    return True
 
 
 def _other_jobs(launch: Launch) -> list[slurm.QueuedJob]:
@@ -105,15 +122,26 @@ def _lost(launch: Launch, ended: dict[str, str]) -> list[tuple[Unit, str]]:
     return lost
 
 
-def _failure(launch: Launch, unit: Unit, work: str, job_id: str) -> Outcome | None:
+def _failure(launch: Launch, unit: Unit, work: str, jobs: dict[str, str]) -> Outcome | None:
     """None if the job was only interrupted, so that it should be submitted again."""
+    job_id = jobs[work]
     ending, attempt = slurm.ending(job_id), last_attempt(launch, work)
     started = attempt is not None and attempt.job_id == job_id
-    if ending in _INTERRUPTIONS or (attempt and started and attempt.warned and ending != "CANCELLED"):
+    if _interrupted(launch, work, job_id):
         log.warning("Job %s was interrupted (%s).", job_id, ending)
         if not started:
             count_attempt(launch, work, job_id)
         return None
+    # A parent that is interrupted just after publishing still takes its dependants with it.
+    parents = [source.path for stage in unit.stage.needs for source in stage.units if source.path in jobs]
+    if not started and any(_interrupted(launch, path, jobs[path]) for path in parents):
+        return None
     said = f"Slurm reports {ending}" if ending else "Slurm no longer knows it"
     cause = f"Job {job_id} ended without a result or a last word. {said}."
     return Outcome.failure(cause, unit.stage, launch.log(job_id))
+
+
+def _interrupted(launch: Launch, work: str, job_id: str) -> bool:
+    ending, attempt = slurm.ending(job_id), last_attempt(launch, work)
+    warned = bool(attempt and attempt.job_id == job_id and attempt.interruption)
+    return ending in _INTERRUPTIONS or (warned and ending not in ("CANCELLED", "COMPLETED"))

@@ -18,15 +18,15 @@ from rlx.errors import RlxError
 from rlx.hub import is_hub_id
 from rlx.launchers import slurm
 from rlx.launchers.ending import is_active
+from rlx.launchers.sbatch import adopt_sbatch_variables
 from rlx.models.source import pin_model
 from rlx.plan import plan
 from rlx.rewards.preflight import preflight as check_reward
 from rlx.rewards.sources import absolute, read_sources
-from rlx.runs.checkpoints import resume_point
+from rlx.runs.checkpoints import final_is_whole, resume_point
 from rlx.runs.directory import Pins, Run
 from rlx.runs.fingerprint import fingerprint
 from rlx.runs.launch import Launch
-from rlx.runs.publish import is_published
 from rlx.tracking.store import choose_uri
 
 log = logging.getLogger(__name__)
@@ -81,6 +81,7 @@ class Preflight:
         cfg = replace(
             cfg, reward=absolute(cfg.reward), tracking=replace(cfg.tracking, uri=choose_uri(cfg.tracking.uri))
         )
+        adopt_sbatch_variables(cfg.launcher)
         launcher = choose_launcher(cfg)
         sources = read_sources(cfg.reward)
         digests = (
@@ -144,10 +145,9 @@ class Preflight:
 def check_against_directory(request: Request) -> Request:
     """Whether the run is new, finished or to be continued. Refuses what would damage it."""
     cfg, path = request.cfg, request.run.path
-    if request.launcher != "local" and (unusable := re.search(r"[%\\\n]", str(path))):
-        raise RlxError(
-            f"Slurm cannot write logs under {path}, because of its {unusable[0]!r}. Choose another path."
-        )
+    # PYTHONPATH cannot hold a colon, and Slurm reads the others as patterns in a log's name.
+    if unusable := re.search(":" if request.launcher == "local" else r"[:%\\\n]", str(path)):
+        raise RlxError(f"A run cannot live in {path}, because of its {unusable[0]!r}. Choose another path.")
     if not request.run.exists():
         if path.exists() and (path.is_file() or any(path.iterdir())):
             raise RlxError(f"{path} exists and is not a run. Choose another name or runs_dir.")
@@ -161,7 +161,7 @@ def check_against_directory(request: Request) -> Request:
             f"{path} is already active. Follow it with `rlx status`, or stop it with `rlx cancel`."
         )
     ended = bool(
-        last and (outcome := last.outcome()) and outcome.state == "completed" and is_published(run.final)
+        last and (outcome := last.outcome()) and outcome.state == "completed" and final_is_whole(run)
     )
     if last and ended and cfg.epochs <= last.cfg.epochs:
         return replace(request, run=run, last=last, finished=True)

@@ -81,6 +81,10 @@ class Rank:
     def stage(self) -> Stage | None:
         return Stage(self._said["stage"], self._said["epoch"]) if "stage" in self._said else None
 
+    @property
+    def lost_peer(self) -> bool:
+        return bool(self._said.get("lost_peer"))
+
     def warn(self) -> None:
         assert self.process.stdin
         with suppress(BrokenPipeError):
@@ -130,4 +134,6 @@ def _environment(launch: Launch, place: Placement, rank: int, local: int) -> dic
         "MASTER_PORT": str(place.master[1]),
         "RLX_CPUS": str(place.cpus),
     }
-    return env if place.gpus else env | {"CUDA_VISIBLE_DEVICES": ""}
+    if not place.gpus and "CUDA_VISIBLE_DEVICES" not in launch.cfg.launcher.env:
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    return env

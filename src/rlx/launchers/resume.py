@@ -12,8 +12,8 @@ from hydra.errors import HydraException
 from rlx.config.compose import explain_hydra
 from rlx.config.convert import from_values, read_yaml
 from rlx.config.identity import identity
-from rlx.config.secrets import HIDDEN, hide
-from rlx.config.site import site_settings
+from rlx.config.secrets import hide
+from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
 from rlx.launchers.preflight import Request, check_against_directory, check_settings, choose_launcher
 from rlx.runs.directory import Run
@@ -25,27 +25,9 @@ _PINNED = ("model", "dataset", "reward", "trainer", "experiment", "name", "runs_
 
 
 def resume_request(run: Run, overrides: Sequence[str]) -> Request:
-    saved = read_yaml(run.path / "config.yaml")
-    stored = from_values(saved)
-    # Secrets were never saved. The site file has them, or else the environment.
-    site = from_values(site_settings())
-    env = {
-        name: site.launcher.env.get(name, value)
-        for name, value in stored.launcher.env.items()
-        if HIDDEN in value
-    }
-    uri = (
-        site.tracking.uri
-        if site.tracking.uri and hide(site.tracking.uri) == stored.tracking.uri
-        else stored.tracking.uri
-    )
-    fresh = {
-        "launcher": {"env": env, "wait": False},
-        "tracking": {"uri": uri},
-        "name": run.name,
-        "runs_dir": str(run.path.parent),
-    }
-    cfg = from_values(saved, fresh, *map(_parse, overrides))
+    here = {"name": run.name, "runs_dir": str(run.path.parent), "launcher": {"wait": False}}
+    cfg = from_values(read_yaml(run.path / "config.yaml"), here, *map(_parse, overrides))
+    restore_secrets(cfg)
     if cfg.tracking.uri:
         cfg.tracking.uri = choose_uri(cfg.tracking.uri)
     check_settings(cfg)

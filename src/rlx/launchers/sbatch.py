@@ -12,7 +12,7 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from rlx.config.launcher import Resources
+from rlx.config.launcher import LauncherConfig, Resources
 from rlx.config.secrets import hide
 from rlx.launchers import slurm
 from rlx.runs.launch import Launch
@@ -25,6 +25,14 @@ _RENAMED = {"timeout_min": "time", "tasks_per_node": "ntasks_per_node", "mem_gb"
 def warning_lead_s(resources: Resources) -> int:
     assert resources.signal_delay_s and resources.timeout_min
     return min(resources.signal_delay_s, resources.timeout_min * 60 // 3)
+
+
+def adopt_sbatch_variables(cfg: LauncherConfig) -> None:
+    """sbatch lets these beat a script's settings. So they become defaults, and sbatch never sees them."""
+    for name in ("account", "partition", "qos", "constraint"):
+        setattr(cfg, name, getattr(cfg, name) or os.environ.get(f"SBATCH_{name.upper()}"))
+    if reservation := os.environ.get("SBATCH_RESERVATION"):
+        cfg.additional_parameters.setdefault("reservation", reservation)
 
 
 def sbatch_settings(resources: Resources) -> dict[str, Any]:
@@ -97,13 +105,15 @@ def _reason(error: BaseException) -> str:
 @contextmanager
 def _outside_any_job() -> Iterator[None]:
     """Hide this job's variables from sbatch: a job that inherits them takes itself for this one."""
-    users = {
-        name: value
+    kept = {name: value for name, value in os.environ.items() if name == "SLURM_CONF"}
+    # Each monitor passes on its environment, setup lines applied, so search paths would grow without end.
+    kept |= {
+        name: ":".join(dict.fromkeys(value.split(":")))
         for name, value in os.environ.items()
-        if name == "SLURM_CONF" or name.startswith("SBATCH_")
+        if name.endswith("PATH")
     }
     own = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "TMPDIR")
-    with submitit.helpers.clean_env(own if slurm.inside_job() else own[:1]), environment(users):
+    with submitit.helpers.clean_env(own if slurm.inside_job() else own[:1]), environment(kept):
         yield
 
 

@@ -10,7 +10,7 @@ from rlx.config.schema import Config
 from rlx.config.secrets import HIDDEN
 from rlx.errors import RlxError
 from rlx.launchers import slurm
-from rlx.launchers.ending import clear_queue, complete
+from rlx.launchers.ending import clear_queue, complete, decide
 from rlx.launchers.preflight import Request
 from rlx.launchers.sbatch import environment
 from rlx.launchers.window import extend
@@ -18,7 +18,7 @@ from rlx.plan import Unit
 from rlx.runs.checkpoints import rewind
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
-from rlx.runs.publish import AlreadyPublished, discard
+from rlx.runs.publish import AlreadyPublished
 from rlx.tracking.store import create_store, store_uri
 from rlx.tracking.tracker import Tracker
 
@@ -82,7 +82,6 @@ def begin(request: Request, **details: Any) -> Launch:
         if before != now:
             log.info("%s continues with changed code (%s, before %s).", request.run.name, now, before)
         if launch.pending():
-            discard(request.run.final)
             rewind(request.run, launch.graph)
     return launch
 
@@ -136,7 +135,7 @@ def _withdraw(launches: Sequence[Launch], error: BaseException) -> None:
     cause = str(error) if isinstance(error, RlxError) else type(error).__name__
     # First, so that a job which cannot be cancelled leaves as soon as it starts.
     for launch in launches:
-        launch.decide(Outcome("cancelled", f"the submission was withdrawn. {cause}"))
+        decide(launch, Outcome("cancelled", f"the submission was withdrawn. {cause}"))
     for launch in launches:
         clear_queue(launch)
         if (launch.run.path / "tracking.json").exists():

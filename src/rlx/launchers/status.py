@@ -8,6 +8,7 @@ from rlx.launchers.slurm import QueuedJob
 from rlx.plan import Stage, Unit
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
+from rlx.runs.owner import Owner
 
 ENDED = ("completed", "failed", "cancelled")
 
@@ -34,6 +35,10 @@ class Status:
 def status(run: Run) -> Status:
     launch = Launch.latest(run)
     if launch is None:
+        if Owner(**run.record["creator"]).alive() is False:
+            return Status(
+                "cancelled", [], None, Outcome("cancelled", "its sweep stopped before launching it")
+            )
         return Status("pending", [], None, None)
     # In this order, so that whatever ends meanwhile is seen as ended and never as vanished.
     jobs = jobs_of(launch)

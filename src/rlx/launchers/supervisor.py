@@ -19,7 +19,7 @@ from rlx.stages.protocol import INTERRUPTED
 log = logging.getLogger(__name__)
 
 
-class OutOfTime(Exception):
+class Unfinished(Exception):
     """The ranks stopped, or were stopped, with work left that a restart can take up."""
 
 
@@ -81,11 +81,14 @@ def supervise(
             statuses = [rank.process.poll() for rank in ranks]
             for rank in ranks:
                 if cause := rank.failure():
+                    # Its peers notice a dead node minutes before Slurm does.
+                    if rank.lost_peer and place.nodes > 1 and not launch.outcome():
+                        raise Unfinished(f"rank {rank.number} lost a peer ({cause[:200]})")
                     stage = given or rank.stage or next((unit.stage for unit in launch.pending()), None)
                     return Outcome.failure(cause, stage, launch.log(job_id, rank.number))
             if None not in statuses:
                 if INTERRUPTED in statuses:
-                    raise OutOfTime
+                    raise Unfinished
                 return None
             if time.monotonic() > checked + 1:
                 checked = time.monotonic()

@@ -80,11 +80,9 @@ class Network(nn.Module):
 def choose_device(device: torch.device | str | None = None) -> torch.device:
     if device is not None:
         return torch.device(device)
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:

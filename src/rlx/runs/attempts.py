@@ -17,8 +17,8 @@ class Attempt:
     progress: list[str] = field(default_factory=list)
     # Starts in a row that found the same progress.
     futile: int = 0
-    # It was asked to stop, so its end is no failure.
-    warned: bool = False
+    # What stopped it, if that was no failure of its own.
+    interruption: str | None = None
 
 
 def _file(launch: Launch, work: str) -> Path:
@@ -37,12 +37,13 @@ def count_attempt(launch: Launch, work: str, job_id: str) -> None:
     futile = before.futile + 1 if before and before.progress == progress else 0
     write_json(_file(launch, work), asdict(Attempt(job_id, progress, futile)))
     if futile > (allowed := launch.cfg.launcher.max_num_timeout):
+        last = f", the last time by {before.interruption}" if before and before.interruption else ""
         raise RlxError(
-            f"The job was interrupted {futile} times in a row without progress, and launcher.max_num_timeout "
-            f"allows {allowed} restarts. If it needs more time, raise its timeout_min and resume."
+            f"The job was interrupted {futile} times in a row without progress{last}. That is more restarts "
+            f"than launcher.max_num_timeout={allowed}. If it needs more time, raise timeout_min and resume."
         )
 
 
-def note_warning(launch: Launch, work: str) -> None:
+def note_interruption(launch: Launch, work: str, reason: str) -> None:
     """For the monitor, in case the job ends before it can requeue itself."""
-    write_json(file := _file(launch, work), read_json(file) | {"warned": True})
+    write_json(file := _file(launch, work), read_json(file) | {"interruption": reason})

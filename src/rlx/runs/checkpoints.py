@@ -10,10 +10,21 @@ from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit
 from rlx.runs.directory import Run
 from rlx.runs.metrics import scores
-from rlx.runs.publish import MANIFEST, clear_drafts, damage, discard, is_published, publishing, read_manifest
+from rlx.runs.publish import (
+    MANIFEST,
+    clear_drafts,
+    damage,
+    discard,
+    is_published,
+    publishing,
+    read_json,
+    read_manifest,
+)
 
 log = logging.getLogger(__name__)
 
+# In a train stage's output. It tells a state that has gone missing from one that was never saved.
+CHECKPOINT = "_checkpoint.json"
 _ARRAYS = ("sample", "grade", "eval_sample", "eval_grade")
 
 
@@ -29,7 +40,8 @@ def resume_point(run: Run) -> int:
             return epoch
         # The warm start hands on no optimiser state.
         needed = [run.weights(epoch), run.state(epoch)] if epoch else [run.weights(0)]
-        if all(map(is_published, needed)):
+        was_saved = epoch == 0 or read_json(run.output(_train(epoch)) / CHECKPOINT)["with_state"]
+        if was_saved or is_published(run.state(epoch)):
             problem = next(filter(None, map(damage, needed)), None)
             if not problem and not (damaged and epoch == 0):
                 return epoch
@@ -116,12 +128,18 @@ def prune(run: Run, cfg: Config, graph: Graph) -> None:
         discard(run.weights(epoch))
 
 
+def final_is_whole(run: Run) -> bool:
+    """Its other files are the user's to edit."""
+    return not damage(run.final, suffix=".safetensors")
+
+
 def publish_final(run: Run, cfg: Config) -> None:
-    if is_published(run.final):
+    if final_is_whole(run):
         return
     source = run.model(cfg, cfg.epochs)
     if source == run.weights(cfg.epochs) and (problem := damage(source)):
         raise RlxError(f"{problem}.")
+    discard(run.final)
     with publishing(run.final) as draft:
         for file in source.iterdir():
             if file.is_file() and file.name != MANIFEST:

@@ -14,6 +14,7 @@ from rlx.config.schema import Config
 from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit
 from rlx.runs.code import describe_code
+from rlx.runs.owner import Owner
 from rlx.runs.publish import is_published, publishing, read_json, read_manifest, write_json
 
 FORMAT_VERSION = 1
@@ -55,6 +56,7 @@ class Run:
             "format_version": FORMAT_VERSION,
             "id": uuid.uuid4().hex,
             "created": time.time(),
+            "creator": asdict(Owner.me()),
             "sweep": sweep,
         }
         with publishing(path) as draft:

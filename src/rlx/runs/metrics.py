@@ -1,5 +1,6 @@
 """The metric files of a run, which are the truth that MLflow shows."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,8 +8,10 @@ from typing import get_args
 
 from rlx.plan import Graph, Stage
 from rlx.runs.directory import Run
-from rlx.runs.publish import read_json, read_manifest
+from rlx.runs.publish import damage, read_json, read_manifest
 from rlx.trajectory import Trajectory, Verdict
+
+log = logging.getLogger(__name__)
 
 METRICS = "_metrics.json"
 # An evaluation shard holds sums, by variant, since no job gathers the shards.
@@ -52,6 +55,9 @@ def report(run: Run, stage: Stage) -> Report | None:
     if stage.name not in ("prepare", "train", "eval_grade") or not all(map(run.published, stage.units)):
         return None
     folders = [run.output(unit) for unit in stage.units]
+    if problem := next(filter(None, (damage(folder, suffix=".json") for folder in folders)), None):
+        log.warning("The metrics of %s are left out: %s.", stage, problem)
+        return None
     published = max(read_manifest(folder).published for folder in folders)
     if not stage.evaluates:
         return Report(stage, published, read_json(folders[0] / METRICS))

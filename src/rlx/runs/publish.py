@@ -41,12 +41,14 @@ def read_manifest(folder: Path) -> Manifest:
     return Manifest(**read_json(folder / MANIFEST))
 
 
-def damage(folder: Path) -> str | None:
+def damage(folder: Path, suffix: str = "") -> str | None:
     """What is wrong with a published folder, if anything."""
+    if not is_published(folder):
+        return f"{folder} is missing"
     try:
         sizes = read_manifest(folder).sizes
         for name, size in sizes.items():
-            if (found := (folder / name).stat().st_size) != size:
+            if name.endswith(suffix) and (found := (folder / name).stat().st_size) != size:
                 return f"{folder / name} is damaged: it has {found} bytes and was written with {size}"
     except FileNotFoundError as error:
         return f"{error.filename} is missing"

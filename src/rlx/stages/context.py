@@ -1,9 +1,11 @@
 """What a stage works with. Everything heavy is loaded on first use and kept for the next stage."""
 
+import logging
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,11 +17,14 @@ from rlx.rewards.grader import Grader
 from rlx.runs.directory import Run
 from rlx.runs.fingerprint import fingerprint
 from rlx.runs.publish import MANIFEST, appears, damage, is_published, publishing
+from rlx.training.config import TrainerConfig
 from rlx.world import World
 
 if TYPE_CHECKING:
     from rlx.models.policy import Policy
     from rlx.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
 
 
 class Interrupted(Exception):
@@ -91,6 +96,7 @@ class Context(ExitStack):
         """The sampler's own copy of the weights after `epoch`. Collective."""
         from rlx.models.loading import load_policy
 
+        _check_gpus()
         if not (self._policy and self._policy[0] == epoch):
             if self._policy and self._trainer and self._trainer[0] == epoch:
                 self._trainer[1].copy_weights_to(self._policy[1])
@@ -106,12 +112,14 @@ class Context(ExitStack):
         held, self._trainer = self._trainer, None
         if held and held[0] == epoch:
             return held[1]
-        return self.load_trainer(self.model(epoch), self.require(self.run.state(epoch)) if epoch else None)
+        state = self.require(self.run.state(epoch)) if epoch else None
+        return self.load_trainer(self.cfg.trainer, self.model(epoch), state)
 
-    def load_trainer(self, weights: Path, state: Path | None) -> "Trainer":
+    def load_trainer(self, settings: TrainerConfig, weights: Path, state: Path | None = None) -> "Trainer":
         from rlx.training.trainer import Trainer
 
-        trainer = Trainer(weights, self.cfg.trainer, self.world, self.cfg.model.dtype)
+        _check_gpus()
+        trainer = Trainer(weights, settings, self.world, self.cfg.model.dtype)
         if state:
             trainer.load_state(state)
         return trainer
@@ -126,3 +134,20 @@ class Context(ExitStack):
             if not self.world.broadcast(is_published(self.run.state(epoch))):
                 with publishing(self.run.state(epoch), world=self.world) as draft:
                     trainer.save_state(draft)
+
+
+@cache
+def _check_gpus() -> None:
+    """A rank that was given GPUs must not quietly spend days on the CPU beside them."""
+    import torch
+
+    given = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if given == "" or torch.cuda.is_available():
+        return
+    if Path("/dev/nvidiactl").exists():
+        raise RlxError(
+            f"This machine has an NVIDIA driver, but torch {torch.__version__} cannot use CUDA. Install a "
+            "torch that matches the driver, or set launcher.gpus_per_node=0 to run on the CPU."
+        )
+    if given:
+        log.warning("Running on the CPU: GPUs were assigned (%s), but this machine has no driver.", given)

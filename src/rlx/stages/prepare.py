@@ -42,11 +42,7 @@ def _prepare(ctx: Context, unit: Unit) -> None:
 
         dropped: dict[str, list[int]] = {}
         metrics: dict[str, int] = {}
-        used = {
-            "train": bool(ctx.cfg.epochs or ctx.cfg.warm_start.steps),
-            "eval": bool(ctx.cfg.eval_decodings()),
-        }
-        for split in filter(used.get, used):
+        for split in ("train", "eval") if ctx.cfg.eval_decodings() else ("train",):
             table = ctx.tables[split]
             lengths = (len(encode_prompt(tokenizer, model.prompt, task)) for task in table)
             dropped[split] = [

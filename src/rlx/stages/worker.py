@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import re
 import signal
 import sys
 import threading
@@ -18,6 +19,8 @@ from rlx.stages.protocol import INTERRUPTED, MARK
 from rlx.world import World
 
 log = logging.getLogger("rlx")
+
+_LOST_PEER = re.compile(r"Dist\w*Error|NCCL|gloo|Connection (closed|reset)", re.IGNORECASE)
 
 
 def main(run: str, number: str, unit: str | None = None) -> int:
@@ -50,10 +53,12 @@ def main(run: str, number: str, unit: str | None = None) -> int:
         return 1
     except Exception as error:
         log.exception("The stage failed.")
-        if os.environ["WORLD_SIZE"] != "1":
-            # This may only be the loss of a peer. If so, let the peer's cause be recorded first.
-            time.sleep(3)
-        tell(cause=f"{type(error).__name__}: {error}")
+        cause = f"{type(error).__name__}: {error}"
+        lost_peer = os.environ["WORLD_SIZE"] != "1" and bool(_LOST_PEER.search(cause))
+        if lost_peer:
+            # If the peer failed, its own cause should be recorded first.
+            time.sleep(5)
+        tell(cause=cause, lost_peer=lost_peer)
         return 1
     return 0
 

@@ -1,4 +1,4 @@
-"""One epoch's policy update, which can be stopped and resumed between optimiser steps."""
+"""One epoch's policy update, which can be stopped and resumed between passes over a step's responses."""
 
 import base64
 import logging
@@ -69,6 +69,8 @@ class Epoch:
             self._weights = [weight * len(self._steps) for weight in weights]
 
         self._done = 0
+        # How many of the steps after the first have their old log-probabilities.
+        self._scored = 0
         # Log-probabilities at the epoch's start, by example, for the steps to come.
         self._old: dict[int, Tensor] = {}
         # Sums for the metrics: over all ranks, and on this rank since they were last pooled.
@@ -86,11 +88,13 @@ class Epoch:
             self._restore(resume)
             if self._done == len(self._steps):
                 yield self._report()
-        else:
-            # The first step needs no such pass: its own log-probabilities are the old ones.
-            for examples in self._steps[1:]:
-                self._old |= self._trainer.logprobs(examples, self._decoding)
-            self._measure_gap(self._old)
+        # The first step needs no such pass: its own log-probabilities are the old ones.
+        for examples in self._steps[1 + self._scored :]:
+            old = self._trainer.logprobs(examples, self._decoding)
+            self._measure_gap(old)
+            self._old |= old
+            self._scored += 1
+            yield self._report()
         for examples in self._steps[self._done :]:
             loss, norm = self._trainer.step(examples, self._decoding, self._loss)
             self._done += 1
@@ -151,19 +155,17 @@ class Epoch:
             str(index): base64.b64encode(old.numpy().tobytes()).decode() for index, old in self._old.items()
         }
         old = {index: text for part in self._trainer.world.gather(mine) for index, text in part.items()}
-        return {"step": self._done, "totals": dict(self._totals), "old_logprobs": old}
+        return {"step": self._done, "scored": self._scored, "totals": dict(self._totals), "old_logprobs": old}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
-        self._done = snapshot["step"]
+        self._done, self._scored = snapshot["step"], snapshot["scored"]
         self._totals = defaultdict(float, snapshot["totals"])
         for index, text in snapshot["old_logprobs"].items():
             self._old[int(index)] = torch.tensor(np.frombuffer(base64.b64decode(text), dtype=np.float32))
-        remaining = {
-            each.index: len(each.completion.tokens) for step in self._steps[self._done :] for each in step
-        }
-        if remaining != {index: len(old) for index, old in self._old.items()} or self._done > len(
-            self._steps
-        ):
+        waiting = self._steps[max(1, self._done) : 1 + self._scored]
+        expected = {each.index: len(each.completion.tokens) for step in waiting for each in step}
+        found = {index: len(old) for index, old in self._old.items()}
+        if expected != found or max(self._done, 1 + self._scored) > len(self._steps):
             raise RlxError(
                 "The saved progress belongs to other responses or settings. Start the epoch again."
             )

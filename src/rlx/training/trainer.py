@@ -36,6 +36,7 @@ class Trainer:
         cfg.check()
         self.cfg = cfg
         self.world = world
+        self.dtype = dtype
         self.checkpoint = read_checkpoint(weights)
         self._family = family_for(self.checkpoint)
         device = choose_device()
@@ -65,7 +66,7 @@ class Trainer:
         seed: int,
         resume: dict[str, Any] | None = None,
     ) -> Iterator[Progress]:
-        """Train on an epoch's graded trajectories, yielding after each optimiser step.
+        """Train on an epoch's graded trajectories, yielding wherever it could be resumed.
 
         With no learning signal it yields once and changes nothing. `resume` is a `Progress.snapshot()`.
         """

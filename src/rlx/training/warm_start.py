@@ -5,14 +5,15 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
+from typing import Any
 
 from rlx.errors import RlxError
 from rlx.models.loading import load_policy
 from rlx.models.policy import Policy
 from rlx.sampling.decoding import Decoding
 from rlx.seeds import derive_seed
-from rlx.training.config import TrainerConfig, WarmStartConfig
+from rlx.training.config import WarmStartConfig
+from rlx.training.epoch import Progress
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Completion
 from rlx.world import World
@@ -24,45 +25,39 @@ Solved = tuple[list[int], list[int]]
 
 
 def warm_start(
-    weights: Path,
+    trainer: Trainer,
     examples: Sequence[Solved],
     cfg: WarmStartConfig,
-    trainer_cfg: TrainerConfig,
     decoding: Decoding,
-    world: World,
-    dtype: str,
     seed: int,
-    out: Path,
-) -> dict[str, float]:
-    """Collective. Writes weights to `out`; returns `steps`, the last `loss`, and `accuracy` if probed."""
+    resume: dict[str, Any] | None = None,
+) -> Iterator[Progress]:
+    """Collective. Yields after each step, with the metrics `steps`, `loss`, and `accuracy` once probed."""
     cfg.check()
     if not examples:
         raise RlxError("The warm start has no examples. Use a dataset with solutions, or no warm start.")
-    trainer = Trainer(weights, replace(trainer_cfg, lr=cfg.lr), world, dtype)
     greedy = replace(decoding, temperature=0.0)
-    sampler = None if cfg.target_accuracy is None else load_policy(weights, dtype)
+    sampler = None if cfg.target_accuracy is None else load_policy(trainer.checkpoint.folder, trainer.dtype)
     probe = random.Random(derive_seed(seed, "probe")).sample(examples, min(cfg.probe_size, len(examples)))
-    rng = random.Random(derive_seed(seed, "batches"))
-    stream = _shuffled_for_ever(examples, rng)
-    metrics = {"steps": 0.0}
-    for step in range(1, cfg.steps + 1):
-        batch = list(islice(stream, cfg.batch_size))
-        metrics |= {"steps": float(step), "loss": _imitate(trainer, batch, greedy, rng)}
-        if step % cfg.probe_every and step < cfg.steps:
-            continue
-        if sampler is None or cfg.target_accuracy is None:
-            log.info("Warm start, step %d: loss %.3f", step, metrics["loss"])
-            continue
-        trainer.copy_weights_to(sampler)
-        metrics["accuracy"] = accuracy = _exact_match(sampler, probe, greedy, world)
-        log.info("Warm start, step %d: loss %.3f, accuracy %.0f%%", step, metrics["loss"], 100 * accuracy)
-        if accuracy >= cfg.target_accuracy:
-            break
-        if step == cfg.steps:
-            log.warning("The warm start used all its steps before reaching its target accuracy.")
-    out.mkdir(parents=True, exist_ok=True)
-    trainer.save_weights(out)
-    return metrics
+    metrics = dict(resume or {"steps": 0.0})
+    taken = int(metrics["steps"])
+    stream = _shuffled_for_ever(examples, random.Random(derive_seed(seed, "batches")))
+    stream = islice(stream, taken * cfg.batch_size, None)
+    for step in range(taken + 1, cfg.steps + 1):
+        batch, rng = list(islice(stream, cfg.batch_size)), random.Random(derive_seed(seed, "masks", step))
+        metrics = metrics | {"steps": float(step), "loss": _imitate(trainer, batch, greedy, rng)}
+        reached = False
+        if step % cfg.probe_every == 0 or step == cfg.steps:
+            if sampler and cfg.target_accuracy:
+                trainer.copy_weights_to(sampler)
+                metrics["accuracy"] = _exact_match(sampler, probe, greedy, trainer.world)
+                reached = metrics["accuracy"] >= cfg.target_accuracy
+            log.info("Warm start: %s", ", ".join(f"{key} {value:.4g}" for key, value in metrics.items()))
+        yield Progress(step, step if reached else cfg.steps, metrics, metrics.copy)
+        if reached:
+            return
+    if sampler:
+        log.warning("The warm start used all its steps before reaching its target accuracy.")
 
 
 def _shuffled_for_ever(examples: Sequence[Solved], rng: random.Random) -> Iterator[Solved]:
