@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from rlx.config.schema import Config
 
@@ -27,7 +28,7 @@ class Stage:
     def evaluates(self) -> bool:
         return self.name != self.kind
 
-    @property
+    @cached_property
     def units(self) -> list["Unit"]:
         return [Unit(self, shard) for shard in range(self.shards)] if self.shards else [Unit(self)]
 

@@ -7,9 +7,7 @@ import pytest
 from rewards.helpers import user_reward
 
 from rlx.cli.score import score
-from rlx.data.config import DatasetConfig
 from rlx.errors import RlxError
-from rlx.rewards.config import RewardConfig
 
 
 def write(path, *rows):
@@ -20,7 +18,7 @@ def write(path, *rows):
 @pytest.fixture
 def dataset(tmp_path):
     rows = [{"id": 11, "question": "Say a.", "answer": "a"}, {"id": 12, "question": "Say b.", "answer": "b"}]
-    return DatasetConfig(path=str(write(tmp_path / "tasks.jsonl", *rows)), kind="text")
+    return ["dataset=custom", f"dataset.path='{write(tmp_path / 'tasks.jsonl', *rows)}'", "dataset.kind=text"]
 
 
 def test_results_come_in_order_with_ids_as_given(tmp_path, dataset, capfd):
@@ -29,7 +27,7 @@ def test_results_come_in_order_with_ids_as_given(tmp_path, dataset, capfd):
         {"task_id": "11", "completion": "a"},
         {"ID": 11.0, "Completion": ""},
     ]
-    score(write(tmp_path / "samples.jsonl", *rows), dataset, RewardConfig())
+    score(write(tmp_path / "samples.jsonl", *rows), dataset)
     assert capfd.readouterr().out.splitlines() == [
         '{"id": 12, "reward": 0.0, "correct": false, "verdict": "wrong"}',
         '{"id": "11", "reward": 1.0, "correct": true, "verdict": "passed"}',
@@ -49,14 +47,16 @@ def test_results_come_in_order_with_ids_as_given(tmp_path, dataset, capfd):
 )
 def test_a_bad_line_is_named_before_anything_is_printed(tmp_path, dataset, capfd, row, message):
     with pytest.raises(RlxError, match=message):
-        score(write(tmp_path / "samples.jsonl", {"id": 11, "completion": "a"}, row), dataset, RewardConfig())
+        score(write(tmp_path / "samples.jsonl", {"id": 11, "completion": "a"}, row), dataset)
     assert capfd.readouterr().out == ""
 
 
 def test_widespread_grader_errors_fail_after_the_results(tmp_path, dataset, capfd):
     samples = write(tmp_path / "samples.jsonl", {"id": 11, "completion": "a"})
+    function = user_reward(tmp_path, "def reward(*_, **row): pass").function
     with pytest.raises(RlxError, match="returned None"):
-        score(samples, dataset, user_reward(tmp_path, "def reward(*_, **row): pass"))
+        # A launch's other settings are accepted too.
+        score(samples, [*dataset, "reward=python", f"reward.function='{function}'", "epochs=3"])
     assert json.loads(capfd.readouterr().out)["verdict"] == "grader_error"
 
 
@@ -80,11 +80,11 @@ def test_the_command_keeps_a_functions_prints_out_of_its_results(tmp_path, datas
 
 def test_word_answers_are_boxed_or_else_compared_whole(tmp_path, capfd):
     (tmp_path / "quiz.csv").write_text("question,answer\nCapital?,Paris\nAgent?,007\nHalf?,1/2\n")
-    dataset = DatasetConfig(path=str(tmp_path / "quiz.csv"))
+    dataset = ["dataset=custom", f"dataset.path='{tmp_path}/quiz.csv'"]
 
     def run(reward, *texts):
         rows = [{"id": number, "completion": text} for number, text in enumerate(texts)]
-        score(write(tmp_path / "samples.jsonl", *rows), dataset, RewardConfig(name=reward))
+        score(write(tmp_path / "samples.jsonl", *rows), [*dataset, f"reward={reward}"])
         out, err = capfd.readouterr()
         return [json.loads(line)["verdict"] for line in out.splitlines()], "add reward=exact" in err
 

@@ -13,7 +13,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.cli.reporting import reporting_errors, start_logging
+from rlx.cli.reporting import reporting_errors, start_logging, start_quickly
 from rlx.config.compose import conf_dir, explain_hydra, register
 from rlx.config.secrets import hide
 from rlx.errors import RlxError
@@ -22,6 +22,7 @@ _sweep_folders: set[Path] = set()
 
 
 def main() -> None:
+    start_quickly()
     with reporting_errors():
         register()
         OmegaConf.register_new_resolver("rlx.sweep_dir", _sweep_dir, replace=True)

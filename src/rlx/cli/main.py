@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from rlx.cli.reporting import reporting_errors, start_logging
+from rlx.cli.reporting import reporting_errors, start_logging, start_quickly
 
 
 def parser() -> argparse.ArgumentParser:
@@ -37,6 +37,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    start_quickly()
     if sys.argv[1:2] == ["launch"]:
         from rlx.cli import launch
 
@@ -47,16 +48,10 @@ def main() -> None:
     start_logging()
     with reporting_errors():
         if name == "score":
-            return _score(**arguments)
+            from rlx.cli.score import score
+
+            return score(**arguments)
         from rlx.cli import commands
         from rlx.runs.directory import Run
 
         getattr(commands, name)(Run.open(arguments.pop("run")), **arguments)
-
-
-def _score(file: Path, overrides: list[str]) -> None:
-    from rlx.cli.score import score
-    from rlx.config.compose import compose
-
-    cfg = compose(overrides)
-    score(file, cfg.dataset, cfg.reward)

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,8 @@ from rlx.data.loading import all_tasks
 from rlx.data.records import read_json_lines
 from rlx.data.task import Task
 from rlx.errors import RlxError
-from rlx.rewards.config import RewardConfig
-from rlx.rewards.grader import Attempt, Grader, check_grader_errors, reward_for
+from rlx.rewards.grader import Attempt, Grader, check_grader_errors, reward_for, usable_cpus
+from rlx.rewards.pool import Worker
 from rlx.rewards.preflight import check_fields
 from rlx.rewards.sources import read_sources
 from rlx.trajectory import Grade
@@ -27,12 +28,17 @@ class _Line(NamedTuple):
     completion: str
 
 
-def score(file: Path, dataset: DatasetConfig, reward: RewardConfig) -> None:
-    sources = read_sources(reward)
+def score(file: Path, overrides: Sequence[str]) -> None:
     lines = _read(file)
+    # Workers start on the other cores while Hydra loads on this one.
+    started = [Worker() for _ in range(min(len(lines), usable_cpus()))]
+    from rlx.config.compose import compose_for_scoring
+
+    cfg = compose_for_scoring(overrides)
+    dataset, reward = cfg.dataset, cfg.reward
+    hidden = [file, *map(Path, filter(None, [dataset.path]))]
     grades: list[Grade] = []
-    with Grader(reward, sources, hidden=[file, *map(Path, filter(None, [dataset.path]))]) as grader:
-        grader.expect(len(lines))
+    with Grader(reward, read_sources(reward), hidden=hidden, started=started) as grader:
         tasks = _find_tasks(lines, dataset)
         fields = {name for name in ("answer", "tests") if all(getattr(t, name) is not None for t in tasks)}
         check_fields(reward, {task.kind for task in tasks}, fields)

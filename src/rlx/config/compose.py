@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import hydra
@@ -13,7 +14,9 @@ from rlx.config.convert import as_text, explain, from_hydra, unknown_setting
 from rlx.config.schema import Config
 from rlx.config.secrets import hide, hide_secrets
 from rlx.config.site import site_settings
+from rlx.data.config import DatasetConfig
 from rlx.errors import RlxError
+from rlx.rewards.config import RewardConfig
 
 
 def conf_dir() -> Path:
@@ -29,12 +32,30 @@ def register() -> None:
     store.store(name="site", node=as_text(hide_secrets(site_settings())))
 
 
+@dataclass
+class _Scoring:
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    reward: RewardConfig = field(default_factory=RewardConfig)
+
+
 def compose(overrides: Sequence[str]) -> Config:
     """The settings that a command line with these overrides gives."""
     register()
+    return _compose("config", overrides)
+
+
+def compose_for_scoring(overrides: Sequence[str]) -> Config:
+    """Only `dataset` and `reward` are sure to be as `compose` would give them."""
+    if not all(re.match(r"\W*(dataset|reward)[.=]", override) for override in overrides):
+        return compose(overrides)
+    ConfigStore.instance().store(name="score_schema", node=_Scoring)
+    return _compose("score", overrides)
+
+
+def _compose(name: str, overrides: Sequence[str]) -> Config:
     try:
         with hydra.initialize_config_dir(str(conf_dir()), version_base="1.3"):
-            return from_hydra(hydra.compose("config", list(overrides)))
+            return from_hydra(hydra.compose(name, list(overrides)))
     except HydraException as error:
         raise RlxError(explain_hydra(error)) from error
 

@@ -10,7 +10,7 @@ from rlx.data.task import Kind
 from rlx.errors import RlxError
 from rlx.rewards.attempt import Attempt
 from rlx.rewards.config import RewardConfig, Term
-from rlx.rewards.pool import Job, Pool
+from rlx.rewards.pool import Job, Pool, Worker
 from rlx.rewards.worker import Setup
 from rlx.seeds import derive_seed
 from rlx.trajectory import Grade, Verdict
@@ -30,10 +30,11 @@ class Grader:
         *,
         workers: int | None = None,
         hidden: Sequence[Path] = (),
+        started: Sequence[Worker] = (),
     ) -> None:
         self._cfg, self._terms = cfg, cfg.terms()
         setup = Setup(cfg, dict(sources), [Path(path).absolute() for path in hidden])
-        self._pool = Pool(setup, workers or cfg.workers or usable_cpus())
+        self._pool = Pool(setup, workers or cfg.workers or usable_cpus(), started)
 
     def __enter__(self) -> Self:
         return self
@@ -48,10 +49,6 @@ class Grader:
     def notes(self) -> list[str]:
         """Lines to show about the rewards loaded so far, such as the sandbox's protections."""
         return self._pool.notes
-
-    def expect(self, attempts: int) -> None:
-        """Let workers start in the background while the caller gathers that many attempts."""
-        self._pool.start(attempts)
 
     def load(self, kinds: Iterable[Kind]) -> None:
         """Raise now whatever would keep the rewards for such tasks from starting."""

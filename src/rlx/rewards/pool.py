@@ -42,8 +42,10 @@ class Job:
     lost_a_worker: bool = False
 
 
-class _Worker:
-    def __init__(self, setup: Setup) -> None:
+class Worker:
+    """It starts at once, and needs `set_up` before its first job."""
+
+    def __init__(self) -> None:
         self.loaded: set[str] = set()
         self.job: Job | None = None
         self.link, far_end = socket.socketpair()
@@ -70,6 +72,8 @@ class _Worker:
         fcntl.fcntl(alarm, fcntl.F_SETFL, os.O_ASYNC)
         os.close(alarm)
         self.watch = Stopwatch(self.process.pid)
+
+    def set_up(self, setup: Setup) -> None:
         self._send(setup)
 
     def begin(self, job: Job) -> None:
@@ -99,11 +103,15 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, setup: Setup, size: int) -> None:
+    def __init__(self, setup: Setup, size: int, started: Sequence[Worker] = ()) -> None:
         # What loading the rewards had to say.
         self.notes: list[str] = []
         self._setup, self._size = setup, size
-        self._workers: list[_Worker] = []
+        self._workers = list(started[:size])
+        for worker in self._workers:
+            worker.set_up(setup)
+        for worker in started[size:]:
+            worker.stop()
 
     def run(self, jobs: Sequence[Job]) -> None:
         """Fill in each job's grade."""
@@ -129,13 +137,14 @@ class Pool:
     def start(self, count: int) -> None:
         """Have this many workers, at most the pool's size, without waiting for them."""
         while len(self._workers) < min(count, self._size):
-            self._workers.append(_Worker(self._setup))
+            self._workers.append(Worker())
+            self._workers[-1].set_up(self._setup)
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().stop()
 
-    def _hand_out(self, waiting: deque[Job]) -> list[_Worker]:
+    def _hand_out(self, waiting: deque[Job]) -> list[Worker]:
         """Returns the busy workers."""
         self.start(len(waiting) + sum(worker.job is not None for worker in self._workers))
         for worker in self._workers:
@@ -143,7 +152,7 @@ class Pool:
                 worker.begin(waiting.popleft())
         return [worker for worker in self._workers if worker.job is not None]
 
-    def _collect(self, worker: _Worker, waiting: deque[Job]) -> None:
+    def _collect(self, worker: Worker, waiting: deque[Job]) -> None:
         try:
             reply = pickle.loads(wire.receive(worker.link.fileno()))
         except EOFError:
@@ -161,7 +170,7 @@ class Pool:
         if job.attempt is not None:
             worker.begin(job)
 
-    def _supervise(self, worker: _Worker, waiting: deque[Job]) -> None:
+    def _supervise(self, worker: Worker, waiting: deque[Job]) -> None:
         job, seconds, deadline = worker.job, worker.watch.seconds, self._setup.cfg.deadline
         assert job is not None
         if has_ended(worker.process.pid):
@@ -179,7 +188,7 @@ class Pool:
             self._dismiss(worker)
             job.grade = failure("timeout", f"the reward took more than {deadline:g} s")
 
-    def _replace(self, worker: _Worker, waiting: deque[Job]) -> None:
+    def _replace(self, worker: Worker, waiting: deque[Job]) -> None:
         """One death may be anyone's doing, such as the OOM killer's. Only a second is the job's."""
         job, code = worker.job, self._dismiss(worker)
         assert job is not None
@@ -192,6 +201,6 @@ class Pool:
         else:
             job.grade = failure("grader_error", f"the worker died twice on this completion ({ending})")
 
-    def _dismiss(self, worker: _Worker) -> int:
+    def _dismiss(self, worker: Worker) -> int:
         self._workers.remove(worker)
         return worker.stop()

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import select
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ def failure(verdict: Verdict, error: str) -> Grade:
 
 def main(fd: int, folder: Path) -> None:
     """After the Setup, a request is (reward, None) to load it, or (reward, attempt) to grade."""
+    if not select.select([fd], [], [], 0)[0]:
+        # Started ahead of its settings, it spends the wait on the likeliest import.
+        import rlx.rewards.code.grading  # noqa: F401
     setup = pickle.loads(wire.receive(fd))
     rewards: dict[str, Reward] = {}
     while True:
