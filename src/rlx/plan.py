@@ -53,12 +53,11 @@ class Unit:
 
     @property
     def inputs(self) -> list["Unit"]:
+        return [unit for need in self.stage.needs for unit in self.reads(need)]
+
+    def reads(self, need: Stage) -> list["Unit"]:
         """An array reads only its own shard of the array before it."""
-        return [
-            unit
-            for stage in self.stage.needs
-            for unit in ([Unit(stage, self.shard)] if stage.shards and self.stage.shards else stage.units)
-        ]
+        return [need.units[self.shard]] if need.shards and self.shard is not None else need.units
 
 
 @dataclass(frozen=True)
@@ -75,13 +74,17 @@ class Graph:
     def pending(self, published: Callable[[Unit], bool]) -> list[Unit]:
         """The work that is left, in order. An output that nothing is waiting for may be absent."""
         goals = [self.stages[0], *self.named("train")[-1:], *self.named("eval_grade")]
-        wanted = {unit for stage in goals for unit in stage.units}
-        left = []
+        # The shards of each stage that are still wanted.
+        wanted = {stage: {unit.shard for unit in stage.units} for stage in goals}
+        left: list[Unit] = []
         for stage in reversed(self.stages):
-            for unit in reversed(stage.units):
-                if unit in wanted and not published(unit):
-                    left.append(unit)
-                    wanted.update(unit.inputs)
+            shards = wanted.get(stage, ())
+            units = [unit for unit in reversed(stage.units) if unit.shard in shards and not published(unit)]
+            for need in stage.needs if units else ():
+                wanted.setdefault(need, set()).update(
+                    read.shard for unit in units for read in unit.reads(need)
+                )
+            left += units
         return left[::-1]
 
 

@@ -202,6 +202,14 @@ def test_a_busy_controller_is_retried_without_a_duplicate(runs, tmp_path):
     assert ended(runs / "busy")["state"] == "failed"
 
 
+def test_a_job_that_starts_without_its_parents_work_says_so(runs):
+    """As when Slurm has forgotten a failed parent, and counts the dependency as satisfied."""
+    held = ("+launcher.prepare.additional_parameters.hold=true", "launcher.filesystem_wait_s=0")
+    launch(runs, *MINIMAL, "name=early", *held)
+    call(["scontrol", "update", f"JobId={stage(runs / 'early', 'grade', 1)['job_id']}", "Dependency="])
+    assert "sample/0000 is missing" in ended(runs / "early")["cause"]
+
+
 def test_where_compute_nodes_may_not_submit(runs, tmp_path):
     forbidden = (
         "if [[ $SLURMD_NODENAME || $ON_A_NODE ]]; then echo 'Access/permission denied' >&2; exit 1; fi"

@@ -71,10 +71,10 @@ def _follow(launch: Launch, window: int) -> Outcome | None:
             slurm.cancel(job.id for job in others)
             time.sleep(1)
         jobs = {path: job_id for path, job_id in jobs.items() if job_id in live and not lost}
-        if not launch.pending():
+        if not (pending := launch.pending()):
             break
         try:
-            log.info("Submitted %s.", extend(launch, jobs))
+            log.info("Submitted %s.", extend(launch, pending, jobs))
             return None
         except slurm.SlurmError as error:
             if not _may_pass(error) or (delay := next(delays, None)) is None:

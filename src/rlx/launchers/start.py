@@ -120,7 +120,7 @@ def submit_all(requests: Sequence[Request], details: dict[str, int]) -> list[Sub
             with launch_environment(request.cfg):
                 launches.append(launch := begin(request, **details))
                 pending = launch.pending()
-                jobs = extend(launch, {}) if pending else {}
+                jobs = extend(launch, pending, {}) if pending else {}
                 launch.submitted.touch()
                 if not jobs:
                     complete(launch)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 from rlx.launchers import sbatch
-from rlx.plan import Unit
+from rlx.plan import Stage, Unit
 from rlx.runs.launch import EVERYTHING, Launch
 from rlx.runs.publish import write_json
 
@@ -20,14 +20,14 @@ def room(budget: int) -> int:
     return budget - 2
 
 
-def extend(launch: Launch, queued: Mapping[str, str]) -> dict[str, str]:
+def extend(launch: Launch, pending: Sequence[Unit], queued: Mapping[str, str]) -> dict[str, str]:
     """Submit what fits beside the jobs in `queued`. Returns the new jobs' ids, by label."""
     # Imported here because these jobs come back to this function.
     from rlx.launchers.job import run_job
     from rlx.launchers.monitor import run_monitor
 
     jobs, submitted = dict(queued), {}
-    waiting = [unit for unit in launch.pending() if unit.path not in queued]
+    waiting = [unit for unit in pending if unit.path not in queued] if queued else pending
     critical: list[str] = []
     if launch.launcher == "allocation":
         if not queued:
@@ -86,11 +86,9 @@ def count_queueing(pending: Sequence[Unit], epochs: int, budget: int) -> tuple[i
         units = next_window(pending[done : done + room(budget)], epochs, room(budget))
         done += len(units)
         windows += 1
-        depth: dict[Unit, int] = {}
-        for unit in units:
-            depth[unit] = 1 + max((depth.get(source, 0) for source in unit.inputs), default=0)
-        critical = [
-            level for unit, level in depth.items() if done < len(pending) and not unit.stage.evaluates
-        ]
+        depth: dict[Stage, int] = {}
+        for stage, _ in groupby(unit.stage for unit in units):
+            depth[stage] = 1 + max((depth.get(need, 0) for need in stage.needs), default=0)
+        critical = [level for stage, level in depth.items() if done < len(pending) and not stage.evaluates]
         waits += max(critical or depth.values()) + 1
     return waits, len(pending) + windows
