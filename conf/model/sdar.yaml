@@ -1,5 +1,5 @@
 # @package _global_
-# SDAR, a block-diffusion model. Other sizes: model.path=JetLM/SDAR-1.7B-Chat or JetLM/SDAR-8B-Chat.
+# SDAR, a block-diffusion model. Other sizes: model=sdar-1.7b and model=sdar-8b.
 defaults:
   - override /trainer: tracerl
 

@@ -1,5 +1,5 @@
 # @package _global_
-# TraDo: SDAR after TraceRL. The larger one is model.path=Gen-Verse/TraDo-8B-Instruct.
+# TraDo: SDAR after TraceRL. The larger ones are model=trado-8b and model=trado-8b-thinking.
 defaults:
   - override /trainer: tracerl
 

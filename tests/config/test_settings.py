@@ -67,6 +67,29 @@ def test_mistakes_are_named(override, message):
     assert "hf_abc" not in str(refused.value)
 
 
+@pytest.mark.parametrize(
+    ("model", "override"),
+    [
+        ("dream", "decoding.strategy=sequential"),
+        ("llada", "eval.variants.static.strategy=entropy_bounded"),
+        ("sdar", "decoding.target=neg_entropy"),
+        ("qwen", "trainer.shrink=2"),
+        ("qwen", "trainer.post_num=0"),
+    ],
+)
+def test_a_setting_that_the_family_lacks_is_refused(model, override):
+    with pytest.raises(RlxError, match=f"^{override.partition('=')[0]}="):
+        compose([f"model={model}", override]).check()
+
+
+def test_a_variant_of_a_model_keeps_the_rest_of_its_settings():
+    thinking, mmada = compose(["model=trado-8b-thinking"]), compose(["model=mmada-base", "trainer=grpo"])
+    assert thinking.model.path == "Gen-Verse/TraDo-8B-Thinking"
+    assert (thinking.model.prompt.format, thinking.model.prompt.start_with_think) == ("chatml", True)
+    assert list(thinking.eval_decodings()) == ["dynamic"]
+    assert (mmada.model.architecture, mmada.trainer.name, mmada.trainer.shrink) == ("mmada", "grpo", 8)
+
+
 def name_of(*overrides, digests=None):
     cfg = compose(overrides)
     return default_name(cfg, identity(cfg, digests or {}))

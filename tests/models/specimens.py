@@ -1,15 +1,18 @@
 """Small checkpoints, and slow but obvious log-probabilities from stock transformers models."""
 
 import json
+import math
 
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rlx.models import llada
 from rlx.models.config import ModelConfig, TinyConfig
 from rlx.models.tiny import make_tiny_model
 
-MASK = 259
+PAD, MASK = 256, 259
+FULL_ATTENTION = ("Dream", "llada", "mmada")
 # About one random token in twelve is among these, so responses end at uneven lengths.
 STOPS = list(range(20))
 
@@ -19,7 +22,7 @@ def lively_model(folder, architecture="sdar", tied=False, layers=2):
     sizes = TinyConfig(hidden_size=32, layers=layers, mlp_size=50, heads=4, kv_heads=2)
     make_tiny_model(ModelConfig(architecture=architecture, tiny=sizes), folder, seed=0)
     weights = load_file(folder / "model.safetensors")
-    weights = {name: w.clone() if "norm" in name else 10 * w for name, w in weights.items()}
+    weights = {name: w.clone() if "norm" in name or "ln_f" in name else 10 * w for name, w in weights.items()}
     if tied:
         del weights["lm_head.weight"]
         edit_config(folder, tie_word_embeddings=True)
@@ -58,10 +61,19 @@ def read_files(folder):
 
 def stock_model(folder):
     fields = json.loads((folder / "config.json").read_text())
-    kind = fields.pop("model_type").replace("sdar", "qwen3")
+    weights, own_type = read_weights(folder), fields["model_type"]
+    if own_type in llada.MODEL_TYPES:
+        # The golden vectors check this translation.
+        fields = llada.llama_config(fields, fields["embedding_size"])
+        weights = {llada.llama_name(name): weight for name, weight in weights.items()}
+    del fields["model_type"]
+    # With a padding id, transformers gives that token's embedding no gradient.
+    fields.pop("pad_token_id", None)
+    kind = {"sdar": "qwen3", "Dream": "qwen2", "llada": "llama", "mmada": "llama"}.get(own_type, own_type)
     config = AutoConfig.for_model(kind, **fields | {"torch_dtype": "float32"})
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    model.load_state_dict(read_weights(folder), strict=not config.tie_word_embeddings)
+    model.load_state_dict(weights, strict=not config.tie_word_embeddings)
+    model.own_type = own_type
     return model
 
 
@@ -71,10 +83,18 @@ def block_logits(model, tokens, block_size):
     return model(torch.tensor([tokens]), attention_mask=mask[None, None]).logits[0]
 
 
+def canvas_logits(model, prompt, response, decoding):
+    """Under full attention, for each position of a response that masks fill out to whole blocks."""
+    length = math.ceil(decoding.max_new_tokens / decoding.block_size) * decoding.block_size
+    tokens = prompt + response + [MASK] * (length - len(response))
+    logits = block_logits(model, tokens, len(tokens))
+    return logits[len(prompt) - 1 : -1] if model.own_type == "Dream" else logits[len(prompt) :]
+
+
 def slow_logprobs(model, prompt, completion, decoding):
     """For a diffusion model: one whole forward pass for each step, on exactly what that step saw."""
     temperature = decoding.temperature or 1
-    if getattr(model.config, "mask_token_id", None) is None:
+    if model.own_type not in ("sdar", *FULL_ATTENTION):
         logits = model(torch.tensor([prompt + completion.tokens])).logits[0, len(prompt) - 1 : -1]
         return (logits / temperature).log_softmax(-1)[range(len(logits)), completion.tokens]
     response = completion.tokens + completion.tail_tokens
@@ -82,12 +102,12 @@ def slow_logprobs(model, prompt, completion, decoding):
     by_step = {}
     for step in set(completion.step_map):
         seen = [token if when < step else MASK for token, when in zip(response, steps, strict=True)]
-        by_step[step] = (block_logits(model, prompt + seen, decoding.block_size) / temperature).log_softmax(
-            -1
-        )
-    return torch.stack(
-        [by_step[steps[i]][len(prompt) + i, token] for i, token in enumerate(completion.tokens)]
-    )
+        if model.own_type == "sdar":
+            logits = block_logits(model, prompt + seen, decoding.block_size)[len(prompt) :]
+        else:
+            logits = canvas_logits(model, prompt, seen, decoding)
+        by_step[step] = (logits / temperature).log_softmax(-1)
+    return torch.stack([by_step[steps[i]][i, token] for i, token in enumerate(completion.tokens)])
 
 
 def random_prompts(lengths, seed=0):

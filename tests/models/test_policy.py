@@ -1,15 +1,17 @@
 """The sampler, the training pass and stock transformers agree."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from models.specimens import STOPS, lively_model, random_prompts, slow_logprobs, stock_model
 
 from rlx import Completion, Decoding, RlxError, load_policy
 from rlx.models import packing
 from rlx.models.config import ARCHITECTURES
-from rlx.sampling.decoding import STRATEGIES
+from rlx.sampling.decoding import STRATEGIES, TARGETS
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +44,22 @@ decodings = st.builds(
 @given(decoding=decodings, lengths=st.lists(st.integers(1, 18), min_size=1, max_size=3))
 def test_trainer_equals_sampler(policies, architecture, decoding, lengths):
     prompts = random_prompts(lengths) * 2
+    completions = policies[architecture].generate(prompts, decoding, concurrency=3)
+    scored = policies[architecture].logprobs(prompts, completions, decoding)
+    for completion, logprobs in zip(completions, scored, strict=True):
+        assert logprobs.tolist() == pytest.approx(completion.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["Dream", "llada"])
+@settings(max_examples=20)
+@given(
+    decoding=decodings,
+    strategy=st.sampled_from(STRATEGIES[:2]),
+    target=st.sampled_from(TARGETS),
+    lengths=st.lists(st.integers(1, 18), min_size=1, max_size=2),
+)
+def test_trainer_equals_an_uncached_sampler(policies, architecture, decoding, strategy, target, lengths):
+    prompts, decoding = random_prompts(lengths) * 2, replace(decoding, strategy=strategy, target=target)
     completions = policies[architecture].generate(prompts, decoding, concurrency=3)
     scored = policies[architecture].logprobs(prompts, completions, decoding)
     for completion, logprobs in zip(completions, scored, strict=True):
@@ -86,7 +104,7 @@ def test_a_group_computes_its_prompt_once_and_nothing_is_padded(folders):
     assert sizes[-1] == 40 + 3 * (4 + 4 * 8)
 
 
-@pytest.mark.parametrize("architecture", ["sdar", "llama"])
+@pytest.mark.parametrize("architecture", ["sdar", "llama", "Dream"])
 def test_empty_input(policies, architecture):
     policy = policies[architecture]
     assert policy.generate([], Decoding()) == policy.logprobs([], [], Decoding()) == []
@@ -109,10 +127,13 @@ def test_bad_input_is_refused(policies):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("architecture", ["sdar", "llama"])
+@pytest.mark.parametrize("architecture", ["sdar", "llama", "Dream"])
 def test_long_sequences_in_bfloat16_on_a_gpu(folders, architecture):
     policy = load_policy(folders[architecture], dtype="auto")
-    decoding, prompts = Decoding(max_new_tokens=2000, stop_ids=[]), random_prompts([784, 301])
+    decoding, prompts = (
+        Decoding(max_new_tokens=64 if architecture == "Dream" else 2000, stop_ids=[]),
+        random_prompts([784, 301]),
+    )
     completions = policy.generate(prompts, decoding)
     logprobs = torch.cat(policy.logprobs(prompts, completions, decoding))
     sampled = torch.tensor([value for completion in completions for value in completion.logprobs])

@@ -66,11 +66,24 @@ def test_solutions_and_graded_text(tokenizer):
         encode_solution(tokenizer, ask("q"), stop_id=7)
 
 
-def test_a_qwen_vocabulary_without_tokenizer_json(tmp_path):
+def test_lladas_format(tmp_path):
+    tokenizer = load_tokenizer(lively_model(tmp_path, "llada"))
+    ids = encode_prompt(tokenizer, PromptConfig(format="llada"), ask("q", prefix="A"))
+    assert tokenizer.decode(ids) == (
+        "<|startoftext|><|start_header_id|>user<|end_header_id|>q<|eot_id|>"
+        "<|startoftext|><|start_header_id|>assistant<|end_header_id|>\nA"
+    )
+    assert sum(token >= 256 for token in ids) == 7
+
+
+@pytest.mark.parametrize("kind", ["Qwen2Tokenizer", "DreamTokenizer"])
+def test_a_qwen_vocabulary_without_tokenizer_json(tmp_path, kind):
+    own_code = {"AutoConfig": "own.Config", "AutoTokenizer": [f"own.{kind}", None]}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "Dream", "auto_map": own_code}))
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "hi"]
     (tmp_path / "vocab.json").write_text(json.dumps({symbol: index for index, symbol in enumerate(symbols)}))
     (tmp_path / "merges.txt").write_text("#version: 0.2\nh i\n")
     added = {"257": {"content": "<|endoftext|>", "special": True}}
-    settings = {"tokenizer_class": "Qwen2Tokenizer", "added_tokens_decoder": added}
+    settings = {"tokenizer_class": kind, "auto_map": own_code, "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load_tokenizer(tmp_path).encode("hi<|endoftext|>") == [256, 257]

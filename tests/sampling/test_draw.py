@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rlx import Decoding, RlxError
+from rlx.models.families import Dream, FullAttention
 from rlx.sampling.draw import draw
 from rlx.sampling.strategies import Candidate, choose
 
@@ -50,6 +51,34 @@ def test_filters_change_draws_and_confidence_but_not_logprobs(settings, kept):
 def test_temperature_zero_reports_the_unfiltered_probability(mask_id, token):
     (candidate,) = set(draws(mask_id, temperature=0, top_k=1))
     assert candidate[:3] == pytest.approx((token, math.log(PROBABILITIES[token]), PROBABILITIES[token]))
+
+
+def test_dream_applies_top_p_before_top_k():
+    logits, uniforms = torch.tensor(PROBABILITIES).log().expand(50, -1), torch.linspace(0, 0.99, 50).double()
+    # Among all four tokens, 0.4 + 0.3 has not yet crossed 0.75.
+    candidates = Dream(0, frozenset()).draw(
+        torch.nn.functional.pad(logits, (1, 0), value=-99), uniforms, Decoding(top_k=3, top_p=0.75)
+    )
+    found = {candidate.token: candidate.confidence for candidate in candidates}
+    assert found == pytest.approx({2: 4 / 9, 4: 3 / 9, 3: 2 / 9})
+
+
+@pytest.mark.parametrize("family", [Dream, FullAttention])
+@pytest.mark.parametrize("target", ["confidence", "margin_confidence", "neg_entropy"])
+def test_dream_scores_the_tempered_distribution_and_llada_the_models_own(family, target):
+    tempered = [p**2 / 0.3 for p in PROBABILITIES]
+    scored = tempered if family is Dream else PROBABILITIES
+    expected = {
+        "confidence": scored[3],
+        "margin_confidence": scored[1] - scored[3],
+        "neg_entropy": sum(p * math.log(p) for p in scored),
+    }
+    logits, decoding = (
+        torch.tensor([[*PROBABILITIES, 1e-20]]).log() / 0.5,
+        Decoding(temperature=0.5, target=target),
+    )
+    (candidate,) = family(4, frozenset()).draw(logits, torch.tensor([0.9]).double(), decoding)
+    assert candidate[:3] == pytest.approx((3, math.log(tempered[3]), expected[target]), abs=1e-6)
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])

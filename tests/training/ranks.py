@@ -10,6 +10,8 @@ import torch
 from training.epochs import DECODING, settings, train
 
 from rlx import RlxError, load_policy
+from rlx.models.checkpoint import read_checkpoint
+from rlx.models.traces import Replay
 from rlx.training.config import WarmStartConfig
 from rlx.training.trainer import Trainer
 from rlx.training.warm_start import warm_start
@@ -26,11 +28,16 @@ CASES = {
     "zero3-offload": ("tied", "float32", {"zero_stage": 3, "offload": True, "gradient_checkpointing": True}),
     "zero2-bfloat16": ("untied", "bfloat16", {"zero_stage": 2}),
     "zero3-bfloat16": ("untied", "bfloat16", {"zero_stage": 3, "gradient_checkpointing": True}),
+    "zero2-llada": ("llada", "float32", {"zero_stage": 2}),
+    "zero3-dream": ("Dream", "float32", {"zero_stage": 3}),
 }
+# LLaDA's rows of one response go to several ranks. Dream's responses have one row each, so ranks are idle.
+REPLAYS = {"llada": {"shrink": 2, "post_num": 1}, "Dream": {"shrink": 12}}
 
 
 def new_trainer(weights, world, dtype="float32", memory=None):
-    return Trainer(weights, settings({"micro_batch_tokens": 60} | (memory or {}), **RECIPE), world, dtype)
+    recipe = RECIPE | REPLAYS.get(read_checkpoint(weights).model_type, {})
+    return Trainer(weights, settings({"micro_batch_tokens": 60} | (memory or {}), **recipe), world, dtype)
 
 
 def save(trainer, folder):
@@ -95,7 +102,9 @@ def failure(action, *arguments):
 def failures(root, world, memory):
     trainer = new_trainer(root / "untied", world, "float32", memory)
     uneven = pickle.loads((root / "untied.pickle").read_bytes())[0]
-    examples = trainer.measure([(each.prompt_ids, each.completion) for each in uneven[:1]], DECODING)
+    examples = trainer.measure(
+        [(each.prompt_ids, each.completion) for each in uneven[:1]], DECODING, Replay()
+    )
     # The root of zero is finite, and its slope is not.
     gradient = failure(trainer.step, examples, DECODING, lambda _, x: (x - x.detach()).sum().sqrt())
     return {"gradient": gradient, "write": failure(trainer.save_weights, root / "blocked")}

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlx import Completion, RlxError
+from rlx.models.traces import Trace
 from rlx.training.advantages import group_advantages, select_groups
 from rlx.training.batching import Example, micro_batches, split_by_work
 from rlx.training.config import TrainerConfig
@@ -82,12 +83,16 @@ def test_an_extreme_ratio_does_not_overflow():
 @given(sizes=st.lists(st.integers(1, 50), max_size=20), ranks=st.integers(1, 6), budget=st.integers(1, 120))
 def test_work_is_dealt_once_evenly_and_within_budget(sizes, ranks, budget):
     examples = [
-        Example(index=i, prompt=[i // 4], completion=None, shared_tokens=7, own_tokens=size, rows=1)
+        Example(
+            index=i, response=i, trace=Trace([i // 4], None, []), shared_tokens=7, own_tokens=size, rows=1
+        )
         for i, size in enumerate(sizes)
     ]
 
     def tokens(part):
-        return sum(example.own_tokens for example in part) + 7 * len({example.prompt[0] for example in part})
+        return sum(example.own_tokens for example in part) + 7 * len(
+            {example.trace.prompt[0] for example in part}
+        )
 
     shares, batches = split_by_work(examples, ranks), micro_batches(examples, budget)
     for parts in (shares, batches):

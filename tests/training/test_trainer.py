@@ -12,6 +12,7 @@ from training.epochs import DECODING, GRPO, first_gradient, graded, settings, sl
 from training.ranks import save
 
 from rlx import RlxError, load_policy
+from rlx.models.traces import Replay
 from rlx.training.advantages import select_groups
 from rlx.training.config import WarmStartConfig
 from rlx.training.trainer import Trainer
@@ -145,14 +146,16 @@ def test_damaged_weights_are_an_error(sdar, tmp_path, rewards):
 )
 def test_a_non_finite_step_is_an_error_and_is_not_applied(sdar, tmp_path, what, loss):
     trainer = Trainer(sdar, settings(), World(), "float32")
-    examples = trainer.measure([(each.prompt_ids, each.completion) for each in graded(sdar)], DECODING)
+    examples = trainer.measure(
+        [(each.prompt_ids, each.completion) for each in graded(sdar)], DECODING, Replay()
+    )
     with pytest.raises(RlxError, match=f"non-finite {what}"):
         trainer.step(examples, DECODING, loss)
     trainer.save_weights(tmp_path)
     torch.testing.assert_close(read_weights(tmp_path), read_weights(sdar), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("architecture", ["sdar", "llama"])
+@pytest.mark.parametrize("architecture", ["sdar", "llama", "Dream", "llada"])
 def test_a_warm_start_learns_its_examples_and_stops_there(tmp_path, architecture):
     examples = [([40] * length, [*range(50 + length, 55 + length), 0]) for length in range(1, 5)]
     examples = [([30 + len(prompt), *prompt], solution) for prompt, solution in examples]

@@ -51,8 +51,10 @@ def run(request, tmp_path_factory):
     if request.param == "nccl" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     root = tmp_path_factory.mktemp("zero")
-    for model in ("untied", "tied"):
-        folder = lively_model(root / model, tied=model == "tied", layers=1)
+    for model in ("untied", "tied", *ranks.REPLAYS):
+        folder = lively_model(
+            root / model, model if model in ranks.REPLAYS else "sdar", tied=model == "tied", layers=1
+        )
         epochs = [graded(folder), graded(folder, [[0, 1]], seed=1), graded(folder, [[1, 1]], seed=2)]
         (root / f"{model}.pickle").write_bytes(pickle.dumps(epochs))
     alone = {

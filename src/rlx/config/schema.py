@@ -144,8 +144,10 @@ class Config:
         for part in (self.rollout, self.eval, self.checkpoint, self.tracking, self.launcher):
             part.check()
         self.trainer.check_family(self.model.family)
+        self.decoding.check_family(self.model.family)
         for name, decoding in self.eval_decodings().items():
             decoding.check(f"eval.variants.{name}")
+            decoding.check_family(self.model.family, f"eval.variants.{name}")
 
     def eval_decodings(self) -> dict[str, Decoding]:
         """The evaluation's variants by name: none if it is turned off."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import RlxError
+from rlx.models import llada
 from rlx.models.config import Family, family_of
 from rlx.sampling.decoding import Decoding
 
@@ -35,6 +36,8 @@ _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 class Checkpoint:
     folder: Path
     config: dict[str, Any]
+    # The same model, in the terms of its stock backbone.
+    backbone_config: dict[str, Any]
     # The tensor names in each weights file.
     shards: dict[str, list[str]]
     own_stop_ids: list[int]
@@ -49,6 +52,10 @@ class Checkpoint:
     def family(self) -> Family:
         return family_of(self.model_type)
 
+    def parameter_name(self, tensor: str) -> str:
+        """What the network calls one of the checkpoint's tensors."""
+        return llada.llama_name(tensor) if self.model_type in llada.MODEL_TYPES else tensor
+
     def stop_ids(self, decoding: Decoding) -> list[int]:
         return list(self.own_stop_ids if decoding.stop_ids is None else decoding.stop_ids)
 
@@ -56,14 +63,25 @@ class Checkpoint:
 def read_checkpoint(folder: Path | str) -> Checkpoint:
     folder = Path(folder).absolute()
     config = read_config(folder)
-    shards = {name: tensor_names(folder / name) for name in weight_files(folder)}
+    shapes = {name: tensor_shapes(folder / name) for name in weight_files(folder)}
+    shards = {name: sorted(tensors) for name, tensors in shapes.items()}
+    backbone = config
+    if config["model_type"] in llada.MODEL_TYPES:
+        # MMaDA's config may not count the image codes that follow its text vocabulary.
+        shape = next(
+            (tensors[llada.EMBEDDING] for tensors in shapes.values() if llada.EMBEDDING in tensors), None
+        )
+        if not shape:
+            raise RlxError(f"The weights in {folder} have no {llada.EMBEDDING}. Fetch the model again.")
+        backbone = llada.llama_config(config, vocabulary=shape[0])
     stop_ids = _as_list(config.get("eos_token_id"))
-    if family_of(config["model_type"]) == "block_diffusion":
+    if family_of(config["model_type"]) != "autoregressive":
         # SDAR's generation config also lists the end of a turn, which its own sampler does not stop at.
-        return Checkpoint(folder, config, shards, stop_ids, _mask_id(config, folder))
+        mask_id = _mask_id(config, backbone.get("vocab_size", 0), folder)
+        return Checkpoint(folder, config, backbone, shards, stop_ids, mask_id)
     if (generation := folder / "generation_config.json").exists():
         stop_ids += _as_list(read_json(generation).get("eos_token_id"))
-    return Checkpoint(folder, config, shards, list(dict.fromkeys(stop_ids)), None)
+    return Checkpoint(folder, config, backbone, shards, list(dict.fromkeys(stop_ids)), None)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -72,6 +90,8 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise RlxError(f"{folder} has no {CONFIG}. Give the folder of a model in the Hugging Face layout.")
     config = read_json(folder / CONFIG)
     family_of(config.get("model_type", "unknown"))
+    if config["model_type"] in llada.MODEL_TYPES:
+        llada.require_llama_form(config, folder / CONFIG)
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     # Qwen configs state a window even when they do not use one.
@@ -99,7 +119,7 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
-def tensor_names(file: Path) -> list[str]:
+def tensor_shapes(file: Path) -> dict[str, list[int]]:
     """What a safetensors file holds, after checking its size against its header."""
     if not file.is_file():
         raise RlxError(f"{file} is missing. Fetch or restore it.")
@@ -114,11 +134,12 @@ def tensor_names(file: Path) -> list[str]:
             ends = {
                 name: entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
             }
+            shapes = {name: header[name]["shape"] for name in ends}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise damaged from error
     if 8 + header_size + max(ends.values(), default=0) != size:
         raise damaged
-    return sorted(ends)
+    return shapes
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -139,9 +160,10 @@ def _as_list(ids: int | list[int] | None) -> list[int]:
     return [ids] if isinstance(ids, int) else list(ids or [])
 
 
-def _mask_id(config: dict[str, Any], folder: Path) -> int:
+def _mask_id(config: dict[str, Any], vocabulary: int, folder: Path) -> int:
     mask_id = config.get("mask_token_id")
-    mask_id = _SDAR_MASK_ID if mask_id is None else mask_id
-    if not 0 <= mask_id < config.get("vocab_size", 0):
+    if mask_id is None and config["model_type"] == "sdar":
+        mask_id = _SDAR_MASK_ID
+    if mask_id is None or not 0 <= mask_id < vocabulary:
         raise RlxError(f"Set mask_token_id in {folder / CONFIG} to a token of the model's vocabulary.")
     return mask_id

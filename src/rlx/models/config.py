@@ -5,17 +5,17 @@ from typing import Literal
 
 from rlx.errors import RlxError, require, require_choice
 
-Family = Literal["autoregressive", "block_diffusion"]
+Family = Literal["autoregressive", "block_diffusion", "full_attention"]
 
 DTYPES = ("auto", "float32", "bfloat16")
-PROMPT_FORMATS = ("chat_template", "chatml", "raw")
+PROMPT_FORMATS = ("chat_template", "chatml", "llada", "raw")
 QUESTION = "{question}"
 
 
 @dataclass(frozen=True)
 class Architecture:
     family: Family
-    # The model_type of the stock transformers model that has the same tensors.
+    # The model_type of the stock transformers model that computes the same function.
     backbone: str
     # What config.json lists under `architectures`.
     class_name: str
@@ -23,6 +23,9 @@ class Architecture:
 
 ARCHITECTURES = {
     "sdar": Architecture("block_diffusion", "qwen3", "SDARForCausalLM"),
+    "Dream": Architecture("full_attention", "qwen2", "DreamModel"),
+    "llada": Architecture("full_attention", "llama", "LLaDAModelLM"),
+    "mmada": Architecture("full_attention", "llama", "MMadaModelLM"),
     "llama": Architecture("autoregressive", "llama", "LlamaForCausalLM"),
     "qwen2": Architecture("autoregressive", "qwen2", "Qwen2ForCausalLM"),
     "qwen3": Architecture("autoregressive", "qwen3", "Qwen3ForCausalLM"),
@@ -76,7 +79,7 @@ class Instructions:
 
 @dataclass(kw_only=True)
 class PromptConfig:
-    # chat_template: the tokenizer's own. chatml: built by rlx. raw: the turns' text and nothing else.
+    # chat_template: the tokenizer's own. chatml, llada: built by rlx. raw: the turns' text alone.
     format: str = "chat_template"
     # Opens every conversation that has no system turn of its own.
     system: str | None = None

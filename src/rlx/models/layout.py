@@ -2,7 +2,8 @@
 
 A token has a position and a stream. Stream 0 is the clean text. Stream r + 1 shows a block as it stood
 just before its r-th decoding step. A token sees the clean text of earlier blocks, and its own block in its
-own stream. An autoregressive model is the case of one-token blocks and no noised streams.
+own stream. An autoregressive model is the case of one-token blocks and no noised streams. Under full
+attention the prompt and the canvas are one block, and there is no clean stream.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlx.errors import RlxError
+from rlx.models.traces import Trace, decoded
 from rlx.trajectory import Completion
 
 CLEAN = 0
@@ -25,9 +26,11 @@ class Layout:
     tokens: np.ndarray
     positions: np.ndarray
     streams: np.ndarray
-    # For each response token: the index in `tokens` whose output predicts it, and its id.
+    # For each scored token: the index in `tokens` whose output predicts it, and its id.
     read: np.ndarray
     targets: np.ndarray
+    # Whether there is only one block, whose copies see nothing but themselves.
+    full_attention: bool = False
 
     @property
     def rows(self) -> int:
@@ -53,12 +56,10 @@ def filler_layout() -> Layout:
     return autoregressive_layout([0], Completion(tokens=[0]))
 
 
-def trace_layout(prompt: Sequence[int], completion: Completion, block_size: int, mask_id: int) -> Layout:
+def trace_layout(trace: Trace, block_size: int, mask_id: int) -> Layout:
     """Blocks count from the first prompt token, as the sampler's do."""
-    response = [*completion.tokens, *completion.tail_tokens]
-    steps = [*completion.step_map, *completion.tail_step_map]
-    if len(completion.step_map) != len(completion.tokens) or len(steps) != len(response):
-        raise RlxError("A diffusion model's completion needs one step_map entry for each token.")
+    prompt = trace.prompt
+    response, steps = decoded(trace.completion)
     carried = len(prompt) % block_size
     start = len(prompt) - carried
     unfilled = -(carried + len(response)) % block_size
@@ -68,7 +69,8 @@ def trace_layout(prompt: Sequence[int], completion: Completion, block_size: int,
         -1, block_size
     )
     offsets = np.arange(text.size).reshape(text.shape)
-    scored = (offsets >= carried) & (offsets < carried + len(completion.tokens))
+    scored = np.zeros(text.shape, dtype=bool)
+    scored.flat[carried + np.array(trace.scored, dtype=np.int64)] = True
     rounds = _rank_in_row(np.array([*[-np.inf] * carried, *steps, *[np.inf] * unfilled]).reshape(text.shape))
     if carried:
         # The prompt's tokens ranked first. They become round -1, which is never masked.
@@ -91,6 +93,26 @@ def trace_layout(prompt: Sequence[int], completion: Completion, block_size: int,
         streams=stream.repeat(block_size),
         read=copy_number[block_of_target, stream_of_target] * block_size + column_of_target,
         targets=text[scored],
+    )
+
+
+def canvas_layout(trace: Trace, length: int, mask_id: int, shift: int) -> Layout:
+    """A copy of the prompt and of `length` response positions, before each step that scores a token."""
+    response, steps = decoded(trace.completion)
+    start, unfilled = len(trace.prompt), length - len(response)
+    text = np.array([*trace.prompt, *response, *[mask_id] * unfilled], dtype=np.int64)
+    committed = np.array([*[-np.inf] * start, *steps, *[np.inf] * unfilled])
+    scored = start + np.array(trace.scored, dtype=np.int64)
+    replayed, copy_number = np.unique(committed[scored], return_inverse=True)
+    return Layout(
+        block_size=len(text),
+        prefix=(),
+        tokens=np.where(committed >= replayed[:, None], mask_id, text).ravel(),
+        positions=np.tile(np.arange(len(text)), len(replayed)),
+        streams=1 + np.arange(len(replayed)).repeat(len(text)),
+        read=copy_number * len(text) + scored - shift,
+        targets=text[scored],
+        full_attention=True,
     )
 
 

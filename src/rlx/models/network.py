@@ -49,7 +49,7 @@ class Head(nn.Module):
 
 
 class Network(nn.Module):
-    """Its parameters have the names of the checkpoint's tensors. Inputs are one unpadded run of tokens."""
+    """Its parameters have a stock causal model's names. Inputs are one unpadded run of tokens."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -94,7 +94,7 @@ def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
 
 
 def empty_network(config: dict[str, Any]) -> Network:
-    """The network that a config.json describes, with shapes but no storage."""
+    """The network that a checkpoint's `backbone_config` describes, with shapes but no storage."""
     # A padding id would silently zero the gradient of that token's embedding, and nothing here is padded.
     dropped = ("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "pad_token_id")
     fields = {key: copy.deepcopy(value) for key, value in config.items() if key not in dropped}
@@ -104,14 +104,14 @@ def empty_network(config: dict[str, Any]) -> Network:
 
 
 def load_network(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Network:
-    network = empty_network(checkpoint.config)
+    network = empty_network(checkpoint.backbone_config)
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     weights = {}
     for file, names in checkpoint.shards.items():
         with safe_open(checkpoint.folder / file, "pt") as shard:
             for name in filter(is_weight, names):
                 # A copy, since the file is only mapped and may be pruned while the model lives.
-                weights[name] = shard.get_tensor(name).to(device, dtype, copy=True)
+                weights[checkpoint.parameter_name(name)] = shard.get_tensor(name).to(device, dtype, copy=True)
     # Some tied checkpoints store the head as well. One that differs stays, and is refused below.
     if (
         network.tied

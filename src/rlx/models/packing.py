@@ -25,6 +25,8 @@ class _Tile:
     # Indices into the run.
     queries: np.ndarray
     keys: np.ndarray
+    # Every query sees every key.
+    unmasked: bool = False
 
 
 def score(
@@ -42,7 +44,10 @@ def score(
         indices = size + np.arange(len(tokens))
         size += len(tokens)
         columns.append(np.stack([tokens, positions, positions // layout.block_size, streams]))
-        tiles.extend(_cut(indices, streams, context, layout.block_size))
+        if layout.full_attention:
+            tiles.extend(_Tile(copy, copy, unmasked=True) for copy in indices.reshape(-1, layout.block_size))
+        else:
+            tiles.extend(_cut(indices, streams, context, layout.block_size))
         return indices
 
     for layout in layouts:
@@ -98,10 +103,12 @@ class _TiledAttention:
         for group in _similar(tiles):
             queries, real_queries = _pad([tile.queries for tile in group], blocks.device)
             keys, real_keys = _pad([tile.keys for tile in group], blocks.device)
-            query, key = queries[:, :, None], keys[:, None, :]
-            earlier_and_clean = (blocks[key] < blocks[query]) & (streams[key] == CLEAN)
-            same_copy = (blocks[key] == blocks[query]) & (streams[key] == streams[query])
-            visible = (earlier_and_clean | same_copy) & real_keys[:, None, :]
+            visible = real_keys[:, None, :]
+            if not all(tile.unmasked for tile in group):
+                query, key = queries[:, :, None], keys[:, None, :]
+                earlier_and_clean = (blocks[key] < blocks[query]) & (streams[key] == CLEAN)
+                same_copy = (blocks[key] == blocks[query]) & (streams[key] == streams[query])
+                visible = (earlier_and_clean | same_copy) & visible
             self._calls.append((queries, keys, as_bias(visible, dtype)))
             self._output_row[queries[real_queries]] = rows + real_queries.flatten().nonzero()[:, 0]
             rows += queries.numel()

@@ -11,6 +11,7 @@ from rlx.models.checkpoint import Checkpoint
 from rlx.models.families import family_for
 from rlx.models.network import Network
 from rlx.models.packing import score
+from rlx.models.traces import whole_trace
 from rlx.sampling.decoding import Decoding
 from rlx.sampling.engine import complete
 from rlx.seeds import derive_seed
@@ -44,7 +45,7 @@ class Policy:
         drafts = [
             self._family.draft(prompt, decoding, seed) for prompt, seed in zip(prompts, seeds, strict=True)
         ]
-        complete(self.network, drafts, decoding, self.checkpoint.mask_id, concurrency)
+        complete(self.network, drafts, decoding, self._family.draw, concurrency)
         return [draft.completion() for draft in drafts]
 
     def logprobs(
@@ -60,11 +61,15 @@ class Policy:
         weight = self.network.lm_head.weight
         if not any(lengths):
             return [torch.zeros(0, device=weight.device) for _ in lengths]
-        layouts = [self._family.layout(*pair, decoding) for pair in zip(prompts, completions, strict=True)]
+        layouts = [
+            self._family.layout(whole_trace(*pair), decoding)
+            for pair in zip(prompts, completions, strict=True)
+        ]
         return list(score(self.network, layouts, decoding.temperature, weight).split(lengths))
 
     def _check(self, prompts: Sequence[Sequence[int]], decoding: Decoding) -> None:
         decoding.check()
+        decoding.check_family(self.checkpoint.family)
         if any(len(prompt) == 0 for prompt in prompts):
             raise RlxError("A prompt is empty. Give each at least one token.")
         self._check_ids([*prompts, decoding.stop_ids or []])

@@ -26,11 +26,19 @@ def render_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task) -> str:
     elif cfg.format == "chatml":
         text = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
         text += "<|im_start|>assistant<think>\n" if cfg.start_with_think else "<|im_start|>assistant\n"
+    elif cfg.format == "llada":
+        text = "".join(f"{_llada_header(turn['role'])}{turn['content']}<|eot_id|>" for turn in turns)
+        text += _llada_header("assistant")
     else:
         text = tokenizer.apply_chat_template(
             turns, tokenize=False, add_generation_prompt=True, enable_thinking=cfg.enable_thinking
         )
     return text + task.prefix
+
+
+def _llada_header(role: str) -> str:
+    header = f"<|startoftext|><|start_header_id|>{role}<|end_header_id|>"
+    return f"{header}\n" if role == "assistant" else header
 
 
 def _turns(cfg: PromptConfig, task: Task) -> list[dict[str, str]]:

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlx.errors import RlxError
+from rlx.models import llada
 from rlx.models.checkpoint import COMPANIONS, CONFIG, INDEX, WEIGHTS, Checkpoint, json_bytes, read_json
 from rlx.models.network import is_weight
 from rlx.world import World
@@ -65,11 +66,15 @@ class WeightsWriter:
     """Remembers all of a checkpoint but its weights, since its folder may be pruned while we train."""
 
     def __init__(self, source: Checkpoint, dtype: torch.dtype, sizes: Mapping[str, int]) -> None:
-        """`sizes` has the number of elements in each weight."""
+        """`sizes` has the number of elements in each of the network's weights."""
         self._shards = source.shards
+        self._parameter_name = source.parameter_name
         companions = sorted({file for pattern in COMPANIONS for file in source.folder.glob(pattern)})
         self._files = {file.name: file.read_bytes() for file in companions if file.is_file()}
-        dtype_keys = [key for key in ("dtype", "torch_dtype") if key in source.config] or ["torch_dtype"]
+        dtype_keys = [key for key in ("dtype", "torch_dtype") if key in source.config]
+        # LLaDA's config is not in transformers' form, and gains no key.
+        if not dtype_keys and source.model_type not in llada.MODEL_TYPES:
+            dtype_keys = ["torch_dtype"]
         dtype_name = str(dtype).removeprefix("torch.")
         self._files[CONFIG] = json_bytes(source.config | dict.fromkeys(dtype_keys, dtype_name))
         self._constants: dict[str, Tensor] = {}
@@ -81,7 +86,9 @@ class WeightsWriter:
         if WEIGHTS not in source.shards:
             index = read_json(source.folder / INDEX)
             elements = sum(
-                sizes[name] for names in source.shards.values() for name in filter(is_weight, names)
+                sizes[source.parameter_name(name)]
+                for names in source.shards.values()
+                for name in filter(is_weight, names)
             )
             total = elements * dtype.itemsize + sum(tensor.nbytes for tensor in self._constants.values())
             index["metadata"] = index.get("metadata", {}) | {"total_size": total}
@@ -89,7 +96,7 @@ class WeightsWriter:
 
     def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
         def fetch(name: str) -> Tensor:
-            return weight(name) if is_weight(name) else self._constants[name]
+            return weight(self._parameter_name(name)) if is_weight(name) else self._constants[name]
 
         shards = {
             file: {name: partial(fetch, name) for name in names} for file, names in self._shards.items()

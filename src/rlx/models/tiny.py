@@ -1,17 +1,28 @@
 """Random weights and a byte-level tokenizer, in the layout of a published checkpoint."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from rlx.models import llada
 from rlx.models.checkpoint import CONFIG, WEIGHTS, json_bytes
 from rlx.models.config import ARCHITECTURES, ModelConfig
 from rlx.models.network import empty_network
 from rlx.models.saving import write_file
 
 _END, _TURN_START, _TURN_END, _MASK = _SPECIAL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|MASK|>")
+# The end of text and the mask have the same ids in both.
+_LLADA_SPECIAL = (
+    _END,
+    "<|startoftext|>",
+    "<|eot_id|>",
+    "<|mdm_mask|>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+)
 _IDS = {token: 256 + index for index, token in enumerate(_SPECIAL)}
 _CHAT_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
@@ -21,8 +32,14 @@ _WEIGHT_STD = 0.02
 
 
 def make_tiny_model(cfg: ModelConfig, folder: Path, seed: int) -> None:
-    stop = _END if cfg.family == "block_diffusion" else _TURN_END
-    config = _config(cfg, _IDS[stop])
+    is_llada = cfg.architecture in llada.MODEL_TYPES
+    special = _LLADA_SPECIAL if is_llada else _SPECIAL
+    stop = _TURN_END if cfg.family == "autoregressive" else _END
+    config = _config(cfg, 256 + len(special), _IDS[stop])
+    weights = _random_weights(config, seed)
+    if is_llada:
+        names = llada.llada_names(cfg.tiny.layers)
+        config, weights = llada.llada_config(config), {names[name]: value for name, value in weights.items()}
     tokenizer_config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "eos_token": stop,
@@ -33,15 +50,15 @@ def make_tiny_model(cfg: ModelConfig, folder: Path, seed: int) -> None:
     write_file(folder / CONFIG, json_bytes(config))
     write_file(folder / "generation_config.json", json_bytes({"eos_token_id": [_IDS[_TURN_END], _IDS[_END]]}))
     write_file(folder / "tokenizer_config.json", json_bytes(tokenizer_config))
-    write_file(folder / "tokenizer.json", _byte_tokenizer().to_str().encode())
-    write_file(folder / WEIGHTS, _random_weights(config, seed))
+    write_file(folder / "tokenizer.json", _byte_tokenizer(special).to_str().encode())
+    write_file(folder / WEIGHTS, weights)
 
 
-def _config(cfg: ModelConfig, stop_id: int) -> dict[str, Any]:
+def _config(cfg: ModelConfig, vocabulary: int, stop_id: int) -> dict[str, Any]:
     config = {
         "architectures": [ARCHITECTURES[cfg.architecture].class_name],
         "model_type": cfg.architecture,
-        "vocab_size": 256 + len(_SPECIAL),
+        "vocab_size": vocabulary,
         "hidden_size": cfg.tiny.hidden_size,
         "intermediate_size": cfg.tiny.mlp_size,
         "num_hidden_layers": cfg.tiny.layers,
@@ -57,8 +74,10 @@ def _config(cfg: ModelConfig, stop_id: int) -> dict[str, Any]:
         "eos_token_id": stop_id,
         "torch_dtype": "float32",
     }
-    if cfg.family == "block_diffusion":
+    if cfg.family != "autoregressive":
         config["mask_token_id"] = _IDS[_MASK]
+    if cfg.family == "full_attention":
+        config["pad_token_id"] = _IDS[_END]
     return config
 
 
@@ -73,10 +92,10 @@ def _random_weights(config: dict[str, Any], seed: int) -> dict[str, torch.Tensor
     return weights
 
 
-def _byte_tokenizer() -> Tokenizer:
+def _byte_tokenizer(special: Sequence[str]) -> Tokenizer:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(list(_SPECIAL))
+    tokenizer.add_special_tokens(list(special))
     return tokenizer

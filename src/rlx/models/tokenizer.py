@@ -21,7 +21,7 @@ def require_tokenizer_files(folder: Path) -> None:
 def load_tokenizer(folder: Path | str) -> Tokenizer:
     folder = Path(folder)
     require_tokenizer_files(folder)
-    # AutoTokenizer reads config.json, and wants to run the code that SDAR's names.
+    # AutoTokenizer reads config.json, and wants to run the code that SDAR's, Dream's or LLaDA's names.
     if (folder / "tokenizer.json").exists():
         from transformers import PreTrainedTokenizerFast
 
@@ -38,7 +38,8 @@ def decode(tokenizer: Tokenizer, completion: Completion) -> str:
 
 
 def _has_qwen_vocabulary(folder: Path) -> bool:
-    """A bare vocabulary does not say how text is split, so only Qwen's, which SDAR uses, is accepted."""
+    """A bare vocabulary does not say how text is split, so only Qwen's, as in SDAR and Dream, is accepted."""
     if not all((folder / name).exists() for name in ("vocab.json", "merges.txt", "tokenizer_config.json")):
         return False
-    return str(read_json(folder / "tokenizer_config.json").get("tokenizer_class")).startswith("Qwen2")
+    kind = str(read_json(folder / "tokenizer_config.json").get("tokenizer_class"))
+    return kind.startswith(("Qwen2", "DreamTokenizer"))

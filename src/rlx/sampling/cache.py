@@ -15,7 +15,7 @@ _MEMORY_SHARE = 0.7
 
 
 class Window(NamedTuple):
-    """Tokens to run in a slot, from position `start`. They see the slot up to the end of their own block."""
+    """Tokens to run in a slot, from position `start`."""
 
     slot: int
     start: int
@@ -23,8 +23,11 @@ class Window(NamedTuple):
 
 
 class Cache:
-    def __init__(self, network: Network, slots: int, length: int, block_size: int) -> None:
-        """Makes fewer than `slots` if a GPU has no room for them."""
+    def __init__(self, network: Network, slots: int, length: int, block_size: int | None) -> None:
+        """Makes fewer than `slots` if a GPU has no room for them.
+
+        A token sees its slot up to the end of its own block or, with no `block_size`, of its window.
+        """
         self._network = network
         self._block_size = block_size
         weight, config = network.lm_head.weight, network.model.config
@@ -62,9 +65,13 @@ class Cache:
 
         config = self._network.model.config
         sharing = config.num_attention_heads // config.num_key_value_heads
-        query_blocks = torch.from_numpy((starts[:, None] + np.arange(width)) // self._block_size).to(device)
-        visible = torch.arange(reach, device=device) // self._block_size <= query_blocks[:, :, None]
-        bias = as_bias(visible.repeat(1, sharing, 1), self._states.dtype)
+        places = torch.arange(reach, device=device)
+        if self._block_size is None:
+            visible = places < torch.from_numpy(starts + lengths).to(device)[:, None, None]
+        else:
+            blocks = torch.from_numpy((starts[:, None] + np.arange(width)) // self._block_size).to(device)
+            visible = (places // self._block_size <= blocks[:, :, None]).repeat(1, sharing, 1)
+        bias = as_bias(visible, self._states.dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             keys, values = self._states[layer]

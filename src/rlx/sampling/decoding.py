@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from rlx.errors import require, require_choice
 
 STRATEGIES = ("low_confidence_static", "low_confidence_dynamic", "sequential", "entropy_bounded")
+TARGETS = ("confidence", "margin_confidence", "neg_entropy", "random")
 
 
 @dataclass(kw_only=True)
 class Decoding:
-    # A block-diffusion model runs on to the end of the block that holds this token.
+    # A diffusion model runs on to the end of the block that holds this token.
     max_new_tokens: int = 256
     # 0 takes the likeliest token, and reports its probability at temperature 1.
     temperature: float = 1.0
@@ -23,7 +24,8 @@ class Decoding:
     # Used where `generate` is given no seeds.
     seed: int = 0
 
-    # The rest concerns diffusion models only. Blocks count from the first prompt token.
+    # The rest concerns diffusion models only. Blocks count from the first prompt token,
+    # or under full attention from the first response token.
     block_size: int = 4
     # A step's quota of tokens is block_size / steps_per_block, with the remainder going to the first steps.
     steps_per_block: int = 4
@@ -34,14 +36,44 @@ class Decoding:
     # entropy_bounded commits candidates while their entropies, in nats, sum to less than this.
     entropy_bound: float = 0.35
 
+    # The rest concerns full-attention models only. Reuse the keys and values before a block after its first
+    # step, which is faster and approximate.
+    use_cache: bool = False
+    # Positions after the block that a cached step sees; None sees all.
+    horizon: int | None = None
+    # What ranks the candidates: confidence, margin_confidence, neg_entropy or random.
+    target: str = "confidence"
+    # A pad candidate's score is made this many times worse.
+    pad_target_penalty: float = 1.0
+    # Above 0, low_confidence_static draws its positions from softmax(score / alg_temp).
+    alg_temp: float = 0.0
+
     def check(self, key: str = "decoding") -> None:
         for name in ("max_new_tokens", "block_size", "steps_per_block"):
             require(getattr(self, name) >= 1, f"{key}.{name}", getattr(self, name), "at least 1")
-        for name in ("temperature", "top_k", "entropy_bound"):
+        for name in ("temperature", "top_k", "entropy_bound", "alg_temp"):
             value = getattr(self, name)
             require(0 <= value < math.inf, f"{key}.{name}", value, "a finite number, 0 or more")
         require(0 < self.top_p <= 1, f"{key}.top_p", self.top_p, "above 0 and at most 1")
-        require(0 <= self.threshold <= 1, f"{key}.threshold", self.threshold, "between 0 and 1")
+        require_choice(f"{key}.target", self.target, TARGETS)
+        lowest = -math.inf if self.target == "neg_entropy" else 0
+        require(lowest <= self.threshold <= 1, f"{key}.threshold", self.threshold, f"between {lowest} and 1")
+        require(
+            self.horizon is None or self.horizon >= 0, f"{key}.horizon", self.horizon, "0 or more, or null"
+        )
+        penalty = self.pad_target_penalty
+        require(0 < penalty < math.inf, f"{key}.pad_target_penalty", penalty, "a finite number above 0")
         require_choice(f"{key}.strategy", self.strategy, STRATEGIES)
         are_ids = all(isinstance(token, int) and token >= 0 for token in self.stop_ids or [])
         require(are_ids, f"{key}.stop_ids", self.stop_ids, "a list of token ids")
+
+    def check_family(self, family: str, key: str = "decoding") -> None:
+        if family == "full_attention":
+            expected = "low_confidence_static or low_confidence_dynamic for a full-attention model"
+            require(self.strategy.startswith("low_confidence"), f"{key}.strategy", self.strategy, expected)
+            return
+        for name in ("target", "pad_target_penalty", "alg_temp"):
+            value, default = getattr(self, name), getattr(Decoding, name)
+            require(
+                value == default, f"{key}.{name}", value, f"{default}, unless the model has full attention"
+            )

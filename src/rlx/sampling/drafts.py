@@ -10,16 +10,20 @@ from rlx.trajectory import Completion
 
 
 class Draft(ABC):
-    """A step runs `tokens[cached:]`, and draws a candidate from the output at each position in `wanted`."""
+    """A step runs `window()`, and draws a candidate for each position in `wanted`."""
 
     wanted: list[int]
+    # The candidate for position i comes from output i - shift.
+    shift = 0
+    # Whether a token sees its whole window, and not only up to the end of its block.
+    full_attention = False
 
     def __init__(
         self, prompt: Sequence[int], decoding: Decoding, seed: int, block_size: int, cached: int
     ) -> None:
         self.tokens = list(prompt)
         self.block_size = block_size
-        # How many leading tokens have final keys and values.
+        # How many leading tokens have their keys and values in the cache.
         self.cached = cached
         self.prefix = tuple(prompt[:cached])
         # The length at which decoding ends: a whole number of blocks.
@@ -33,6 +37,10 @@ class Draft(ABC):
         self._step = 0
         # The log-probability and step of each generated position.
         self._history: dict[int, tuple[float, int]] = {}
+
+    def window(self) -> list[int]:
+        """The next step's input, from position `cached`."""
+        return self.tokens[self.cached :]
 
     @abstractmethod
     def advance(self, candidates: Sequence[Candidate]) -> None:
@@ -51,6 +59,12 @@ class Draft(ABC):
             tail_tokens=tokens[end:],
             tail_step_map=list(steps[end:]),
         )
+
+    def _commit(self, candidates: Sequence[Candidate], chosen: Sequence[int]) -> None:
+        self._step += 1
+        for index in chosen:
+            self.tokens[self.wanted[index]] = candidates[index].token
+            self._history[self.wanted[index]] = (candidates[index].logprob, self._step)
 
     def _ends_here(self) -> bool:
         last_block = self.tokens[max(self._prompt_length, len(self.tokens) - self.block_size) :]
@@ -82,11 +96,7 @@ class BlockDraft(Draft):
     def advance(self, candidates: Sequence[Candidate]) -> None:
         # A finished block is stored by the next block's first pass, which has now run.
         self.cached = len(self.tokens) - self.block_size
-        chosen = choose(candidates, self._step - self._steps_before_block, self._decoding)
-        self._step += 1
-        for index in chosen:
-            self.tokens[self.wanted[index]] = candidates[index].token
-            self._history[self.wanted[index]] = (candidates[index].logprob, self._step)
+        self._commit(candidates, choose(candidates, self._step - self._steps_before_block, self._decoding))
         self.wanted = [position for position in self.wanted if position not in self._history]
         if not self.wanted:
             self.done = self._ends_here()

@@ -1,36 +1,44 @@
 """Continuous batching: a finished sequence gives its slot to the next that waits."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from rlx.models.network import Network
 from rlx.sampling.cache import Cache, Window
 from rlx.sampling.decoding import Decoding
 from rlx.sampling.drafts import Draft
-from rlx.sampling.draw import draw
 from rlx.sampling.strategies import Candidate
 
 # Prompt tokens in one pass, counting the padding of its attention.
 PREFILL_TOKENS = 4096
+# Likewise for a full-attention step, whose windows may be whole canvases.
+CANVAS_TOKENS = 16384
+
+# From tempered logits, and a random number for each row, to candidates.
+Draw = Callable[[Tensor, Tensor, Decoding], list[Candidate]]
 
 
 @torch.inference_mode()
 def complete(
-    network: Network, drafts: Sequence[Draft], decoding: Decoding, mask_id: int | None, concurrency: int
+    network: Network, drafts: Sequence[Draft], decoding: Decoding, draw: Draw, concurrency: int
 ) -> None:
     """Decode every draft to its end."""
     if not drafts:
         return
     length = max(draft.limit for draft in drafts)
-    cache = Cache(network, min(concurrency, len(drafts)), length, drafts[0].block_size)
+    block_size = None if drafts[0].full_attention else drafts[0].block_size
+    cache = Cache(network, min(concurrency, len(drafts)), length, block_size)
     waiting = deque(drafts)
     # running[i] is in slot i.
     running: list[Draft] = []
     while waiting or running:
         _refill(cache, running, waiting)
-        _step(network, cache, running, decoding, mask_id)
+        windows = [Window(slot, draft.cached, draft.window()) for slot, draft in enumerate(running)]
+        for batch in _by_width(windows) if block_size is None else [windows]:
+            _step(network, cache, batch, [running[window.slot] for window in batch], decoding, draw)
         if not waiting:
             _compact(cache, running)
 
@@ -69,20 +77,31 @@ def _compact(cache: Cache, running: list[Draft]) -> None:
                 running[slot] = last
 
 
+def _by_width(windows: Sequence[Window]) -> Iterator[list[Window]]:
+    """Passes of bounded size, in which no window is padded to more than twice its width."""
+    rest = sorted(windows, key=lambda window: -len(window.tokens))
+    while rest:
+        width = len(rest[0].tokens)
+        batch = [
+            window for window in rest[: max(1, CANVAS_TOKENS // width)] if 2 * len(window.tokens) >= width
+        ]
+        rest = rest[len(batch) :]
+        yield sorted(batch, key=lambda window: window.slot)
+
+
 def _step(
-    network: Network, cache: Cache, running: list[Draft], decoding: Decoding, mask_id: int | None
+    network: Network, cache: Cache, windows: list[Window], drafts: list[Draft], decoding: Decoding, draw: Draw
 ) -> None:
-    windows = [Window(slot, draft.cached, draft.tokens[draft.cached :]) for slot, draft in enumerate(running)]
     read, offset = [], 0
-    for draft, window in zip(running, windows, strict=True):
-        read += [offset + position - window.start for position in draft.wanted]
+    for draft, window in zip(drafts, windows, strict=True):
+        read += [offset + position - draft.shift - window.start for position in draft.wanted]
         offset += len(window.tokens)
     hidden = cache.run(windows)[read]
-    numbers = [draft.random.random() for draft in running for _ in draft.wanted]
+    numbers = [draft.random.random() for draft in drafts for _ in draft.wanted]
     uniforms = torch.tensor(numbers, dtype=torch.float64, device=hidden.device)
     head = network.lm_head
     candidates: deque[Candidate] = deque()
     for states, chunk in zip(hidden.split(head.rows_at_once), uniforms.split(head.rows_at_once), strict=True):
-        candidates += draw(head.logits(states, decoding.temperature), chunk, decoding, mask_id)
-    for draft in running:
+        candidates += draw(head.logits(states, decoding.temperature), chunk, decoding)
+    for draft in drafts:
         draft.advance([candidates.popleft() for _ in draft.wanted])

@@ -11,9 +11,15 @@ class Candidate(NamedTuple):
     token: int
     # After temperature, before any filter.
     logprob: float
-    # These two describe the filtered distribution. Entropy is computed only for the strategy that reads it.
+    # The score that `Decoding.target` names.
     confidence: float
+    # Of the filtered distribution. It is computed only for the strategy that reads it.
     entropy: float
+
+
+def even_quota(step: int, decoding: Decoding) -> int:
+    share, remainder = divmod(decoding.block_size, decoding.steps_per_block)
+    return share + (step < remainder)
 
 
 def choose(candidates: Sequence[Candidate], step: int, decoding: Decoding) -> list[int]:
@@ -23,8 +29,7 @@ def choose(candidates: Sequence[Candidate], step: int, decoding: Decoding) -> li
         calmest = sorted(indices, key=lambda index: candidates[index].entropy)
         totals = accumulate(candidates[index].entropy for index in calmest)
         return calmest[: max(1, sum(total < decoding.entropy_bound for total in totals))]
-    share, remainder = divmod(decoding.block_size, decoding.steps_per_block)
-    quota = share + (step < remainder)
+    quota = even_quota(step, decoding)
     if decoding.strategy == "sequential":
         return list(indices[:quota])
     if decoding.strategy == "low_confidence_dynamic":

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rlx.trajectory import Completion
+from rlx.models.traces import Trace
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Example:
-    # Its place in the list that it was measured in.
+    """What must go through the model in one pass: a response or, under full attention, one row of it."""
+
+    # Its place among the examples that it was measured with, and its response's among theirs.
     index: int
-    prompt: list[int]
-    completion: Completion
+    response: int
+    trace: Trace
     # Tokens in a training pass: those that its group shares, and its own.
     shared_tokens: int
     own_tokens: int
@@ -52,5 +54,5 @@ def micro_batches(examples: Sequence[Example], budget: int) -> list[list[Example
 
 
 def _cost(example: Example, previous: Example | None) -> int:
-    follows_its_group = previous is not None and previous.prompt == example.prompt
+    follows_its_group = previous is not None and previous.trace.prompt == example.trace.prompt
     return example.own_tokens + (0 if follows_its_group else example.shared_tokens)

@@ -67,6 +67,11 @@ class TrainerConfig:
     # How token losses are averaged: over TraceRL's `rows`, over `sequences`, or over `tokens`.
     average_over: str = "rows"
 
+    # A diffusion model's decoding steps are replayed this many at a time. Above 1 is cheaper, but inexact.
+    shrink: int = 1
+    # A diffusion model trains on at most this many pad (end-of-text) tokens of a response; None on all.
+    post_num: int | None = None
+
     memory: MemoryConfig = field(default_factory=MemoryConfig)
 
     def check(self, key: str = "trainer") -> None:
@@ -75,7 +80,8 @@ class TrainerConfig:
             f"{key}.advantage_scale", self.advantage_scale, ("population_std", "sample_std", "none")
         )
         require_choice(f"{key}.average_over", self.average_over, ("rows", "sequences", "tokens"))
-        _require_each(self, key, ["steps_per_epoch"], lambda x: x >= 1, "at least 1")
+        _require_each(self, key, ["steps_per_epoch", "shrink"], lambda x: x >= 1, "at least 1")
+        _require_each(self, key, ["post_num"], lambda x: x >= 0, "0 or more, or null")
         positive = ["lr", "adam_epsilon", "clip", "clip_high"]
         _require_each(self, key, positive, lambda x: 0 < x < math.inf, "a finite number above 0")
         optional = ["weight_decay", "max_grad_norm", "kl_coef"]
@@ -91,6 +97,11 @@ class TrainerConfig:
             raise RlxError(
                 "trainer=tracerl replays a diffusion model's decoding steps, "
                 "and this model is autoregressive. Use trainer=grpo."
+            )
+        if family == "autoregressive":
+            require(self.shrink == 1, "trainer.shrink", self.shrink, "1 for an autoregressive model")
+            require(
+                self.post_num is None, "trainer.post_num", self.post_num, "null for an autoregressive model"
             )
 
 

@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from rlx.errors import RlxError
+from rlx.models.traces import Replay
 from rlx.sampling.decoding import Decoding
 from rlx.training.advantages import select_groups
 from rlx.training.batching import Example, split_evenly
@@ -49,24 +51,30 @@ class Epoch:
         groups = select_groups(trajectories, cfg)
         random.Random(seed).shuffle(groups)
         members = [trajectory for group in groups for trajectory, _ in group]
-        self._advantages = [advantage for group in groups for _, advantage in group]
+        advantages = [advantage for group in groups for _, advantage in group]
         self._groups_used = sum(any(advantage for _, advantage in group) for group in groups)
         if not self._groups_used:
             scorable = [trajectory for trajectory in trajectories if trajectory.completion.tokens]
             members = sorted(scorable, key=lambda trajectory: (trajectory.task, trajectory.sample))[
                 :_GAP_SAMPLE
             ]
-        self._examples = trainer.measure([(each.prompt_ids, each.completion) for each in members], decoding)
+        replay = Replay(shrink=cfg.shrink, post_num=cfg.post_num, tail_pads=True)
+        pairs = [(each.prompt_ids, each.completion) for each in members]
+        self._examples = trainer.measure(pairs, decoding, replay)
 
         self._steps: list[Sequence[Example]] = []
-        if self._groups_used:
+        if self._groups_used and self._examples:
+            self._advantages = [advantages[example.response] for example in self._examples]
             # Without a KL term, a response of no advantage has no gradient. It only counts in the weights.
             active = [each for each in self._examples if self._advantages[each.index] or cfg.kl_coef]
-            self._steps = split_evenly(active, min(cfg.steps_per_epoch, len(active)))
-            lengths = [len(example.completion.tokens) for example in self._examples]
-            weights = token_weights(lengths, [example.rows for example in self._examples], cfg.average_over)
+            responses = [list(parts) for _, parts in groupby(active, lambda example: example.response)]
+            shares = split_evenly(responses, min(cfg.steps_per_epoch, len(responses)))
+            self._steps = [list(chain.from_iterable(share)) for share in shares]
+            full_attention = trainer.checkpoint.family == "full_attention"
+            weights = token_weights(self._examples, cfg.average_over, full_attention)
             # The mean of the steps' losses is the epoch's loss.
-            self._weights = [weight * len(self._steps) for weight in weights]
+            self._weights = [weight.token * len(self._steps) for weight in weights]
+            self._kl_scales = [weight.kl_scale for weight in weights]
 
         self._done = 0
         # How many of the steps after the first have their old log-probabilities.
@@ -109,7 +117,7 @@ class Epoch:
 
     def _loss(self, batch: Sequence[Example], logprobs: Tensor) -> Tensor:
         indices = [example.index for example in batch]
-        lengths = [len(example.completion.tokens) for example in batch]
+        lengths = [len(example.trace.scored) for example in batch]
         if self._done == 0:
             old = logprobs.detach()
             self._measure_gap(dict(zip(indices, old.cpu().split(lengths), strict=True)))
@@ -119,7 +127,9 @@ class Epoch:
         def per_token(values: Sequence[float]) -> Tensor:
             return logprobs.new_tensor(np.repeat([values[index] for index in indices], lengths))
 
-        losses = policy_loss(logprobs, old, per_token(self._advantages), self._trainer.cfg)
+        losses = policy_loss(
+            logprobs, old, per_token(self._advantages), self._trainer.cfg, per_token(self._kl_scales)
+        )
         self._unpooled["tokens"] += len(logprobs)
         self._unpooled["kl"] += losses.kl.sum().item()
         self._unpooled["clipped"] += losses.clipped.sum().item()
@@ -127,8 +137,11 @@ class Epoch:
 
     def _measure_gap(self, old: dict[int, Tensor]) -> None:
         for index, logprobs in old.items():
-            sampled = self._examples[index].completion.logprobs
-            self._unpooled["gap"] += float(np.abs(logprobs.numpy() - np.array(sampled)).sum())
+            trace = self._examples[index].trace
+            # The tail comes last, and the sampler keeps no log-probabilities for it.
+            end = len(trace.completion.tokens)
+            sampled = [trace.completion.logprobs[place] for place in trace.scored if place < end]
+            self._unpooled["gap"] += float(np.abs(logprobs.numpy()[: len(sampled)] - np.array(sampled)).sum())
             self._unpooled["gap_tokens"] += len(sampled)
 
     def _report(self) -> Progress:
@@ -163,7 +176,7 @@ class Epoch:
         for index, text in snapshot["old_logprobs"].items():
             self._old[int(index)] = torch.tensor(np.frombuffer(base64.b64decode(text), dtype=np.float32))
         waiting = self._steps[max(1, self._done) : 1 + self._scored]
-        expected = {each.index: len(each.completion.tokens) for step in waiting for each in step}
+        expected = {each.index: len(each.trace.scored) for step in waiting for each in step}
         found = {index: len(old) for index, old in self._old.items()}
         if expected != found or max(self._done, 1 + self._scored) > len(self._steps):
             raise RlxError(

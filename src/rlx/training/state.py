@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 from rlx.errors import RlxError
-from rlx.models.checkpoint import json_bytes, read_json, tensor_names
+from rlx.models.checkpoint import json_bytes, read_json, tensor_shapes
 from rlx.models.saving import LazyTensors, write_together
 from rlx.training.engine import MASTER, MOMENTS, Engine
 from rlx.world import World
@@ -41,7 +41,7 @@ def load_state(folder: Path, engine: Engine, shapes: Shapes, masters: bool) -> i
     engine.create_state(manifest["steps"])
     for name, shape in shapes.items():
         file = folder / f"{name}.safetensors"
-        stored = tensor_names(file)
+        stored = tensor_shapes(file)
         with safe_open(file, "pt") as tensors:
             # A float32 run stores no masters: its weights are exact.
             for key in (*MOMENTS, MASTER) if masters and MASTER in stored else MOMENTS:

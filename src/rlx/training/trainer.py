@@ -16,6 +16,7 @@ from rlx.models.network import choose_device, choose_dtype, load_network
 from rlx.models.packing import score
 from rlx.models.policy import Policy
 from rlx.models.saving import WeightsWriter
+from rlx.models.traces import Replay
 from rlx.sampling.decoding import Decoding
 from rlx.training import state
 from rlx.training.batching import Example, micro_batches, split_by_work
@@ -25,7 +26,7 @@ from rlx.training.epoch import Epoch, Progress
 from rlx.trajectory import Completion, Trajectory
 from rlx.world import World
 
-# From a micro-batch and the log-probabilities of its tokens, end to end, to its part of the step's loss.
+# From a micro-batch and the log-probabilities of its scored tokens, end to end, to its part of the loss.
 Loss = Callable[[Sequence[Example], Tensor], Tensor]
 
 
@@ -73,20 +74,27 @@ class Trainer:
         self.cfg.check_family(self.checkpoint.family)
         return Epoch(self, trajectories, decoding, seed).run(resume)
 
-    def measure(self, pairs: Sequence[tuple[list[int], Completion]], decoding: Decoding) -> list[Example]:
-        """Examples for (prompt, completion) pairs. Each rank lays out only its share."""
-        layouts = (self._family.layout(*pair, decoding) for pair in self.world.share(pairs))
+    def measure(
+        self, pairs: Sequence[tuple[list[int], Completion]], decoding: Decoding, replay: Replay
+    ) -> list[Example]:
+        """Examples for (prompt, completion) pairs, in their order. Each rank lays out only its share."""
+        traces = [
+            (response, trace)
+            for response, pair in enumerate(pairs)
+            for trace in self._family.traces(*pair, decoding, replay)
+        ]
+        layouts = (self._family.layout(trace, decoding) for _, trace in self.world.share(traces))
         sizes = self.world.gather(
             [(len(layout.prefix), len(layout.tokens), layout.rows) for layout in layouts]
         )
         examples = []
-        for index, (prompt, completion) in enumerate(pairs):
+        for index, (response, trace) in enumerate(traces):
             shared, own, rows = sizes[index % self.world.size][index // self.world.size]
             examples.append(
                 Example(
                     index=index,
-                    prompt=prompt,
-                    completion=completion,
+                    response=response,
+                    trace=trace,
                     shared_tokens=shared,
                     own_tokens=own,
                     rows=rows,
@@ -101,7 +109,7 @@ class Trainer:
         for batch in self._deal(examples):
             logprobs = self._score(batch, decoding).cpu()
             if batch:
-                parts = logprobs.split([len(example.completion.tokens) for example in batch])
+                parts = logprobs.split([len(example.trace.scored) for example in batch])
                 found |= {example.index: part for example, part in zip(batch, parts, strict=True)}
         finite = all(part.isfinite().all() for part in found.values())
         _require_finite("log-probability", not self.world.any(not finite))
@@ -153,7 +161,7 @@ class Trainer:
         return mine + [[] for _ in range(max(map(len, plans)) - len(mine))]
 
     def _score(self, batch: Sequence[Example], decoding: Decoding) -> Tensor:
-        layouts = [self._family.layout(each.prompt, each.completion, decoding) for each in batch]
+        layouts = [self._family.layout(each.trace, decoding) for each in batch]
         return score(self._engine.forward, layouts or [filler_layout()], decoding.temperature, self._like)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import random
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -10,6 +11,7 @@ from typing import Any
 from rlx.errors import RlxError
 from rlx.models.loading import load_policy
 from rlx.models.policy import Policy
+from rlx.models.traces import Replay
 from rlx.sampling.decoding import Decoding
 from rlx.seeds import derive_seed
 from rlx.training.config import WarmStartConfig
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # A prompt, and its solution ending in the stop token.
 Solved = tuple[list[int], list[int]]
+# The most steps in which a full-attention model sees a solution revealed. Each costs a whole canvas.
+_CANVAS_STEPS = 8
 
 
 def warm_start(
@@ -74,16 +78,31 @@ def _imitate(trainer: Trainer, batch: Sequence[Solved], decoding: Decoding, rng:
             # Stop tokens fill the last block. Revealing it in a random order trains every mask rate at once.
             tokens = solution + solution[-1:] * (-(len(prompt) + len(solution)) % decoding.block_size)
             completion = Completion(tokens=tokens, step_map=rng.sample(range(len(tokens)), len(tokens)))
+        elif trainer.checkpoint.family == "full_attention":
+            completion = _reveal_canvas(solution, decoding.block_size, rng)
         pairs.append((prompt, completion))
     count = sum(len(completion.tokens) for _, completion in pairs)
     loss, _ = trainer.step(
-        trainer.measure(pairs, decoding), decoding, lambda _, logprobs: -logprobs.sum() / count
+        trainer.measure(pairs, decoding, Replay()), decoding, lambda _, logprobs: -logprobs.sum() / count
     )
     return loss
 
 
+def _reveal_canvas(solution: list[int], block_size: int, rng: random.Random) -> Completion:
+    """Block after block, each in a random order, with steps that begin at random places in that order."""
+    tokens = solution + solution[-1:] * (-len(solution) % block_size)
+    starts = range(0, len(tokens), block_size)
+    turns = [start + turn for start in starts for turn in rng.sample(range(block_size), block_size)]
+    cuts = sorted(rng.sample(range(1, len(tokens)), min(_CANVAS_STEPS, len(tokens)) - 1))
+    return Completion(tokens=tokens, step_map=[bisect_right(cuts, turn) for turn in turns])
+
+
 def _exact_match(sampler: Policy, probe: Sequence[Solved], decoding: Decoding, world: World) -> float:
-    decoding = replace(decoding, max_new_tokens=max(len(solution) for _, solution in probe))
+    length = max(len(solution) for _, solution in probe)
+    if sampler.checkpoint.family == "full_attention":
+        # The model sees how long its canvas is, so it gets the one that it was trained on.
+        length = max(length, decoding.max_new_tokens)
+    decoding = replace(decoding, max_new_tokens=length)
     mine = world.share(probe)
     completions = sampler.generate([prompt for prompt, _ in mine], decoding)
     right = sum(

@@ -1,0 +1,168 @@
+"""TraceRL's rows and loss for both kinds of attention, against one whole forward pass for each row."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from models.specimens import MASK, PAD, block_logits, canvas_logits, lively_model, stock_model
+from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train
+from training.ranks import save
+
+from rlx import Completion, load_policy
+from rlx.training.trainer import Trainer
+from rlx.world import World
+
+B = DECODING.block_size
+
+
+def with_pads(trajectories):
+    """A random model hardly ever draws a pad, so put some into the responses and their tails."""
+    rng = random.Random(0)
+    for each in trajectories:
+        for tokens, share in ((each.completion.tokens, 0.3), (each.completion.tail_tokens, 0.7)):
+            tokens[:] = [PAD if rng.random() < share else token for token in tokens]
+    return trajectories
+
+
+def merged(steps, shrink):
+    distinct = sorted(set(steps))
+    return [distinct.index(step) // shrink for step in steps]
+
+
+def canvas_rows(model, prompt, completion, cfg):
+    """For each row, the log-probabilities of the tokens that it scores."""
+    response = completion.tokens + completion.tail_tokens
+    steps = merged(completion.step_map + completion.tail_step_map, cfg.shrink)
+    pads = [i for i, token in enumerate(response) if token == PAD][: cfg.post_num]
+    trained = pads + [i for i, token in enumerate(completion.tokens) if token != PAD]
+    for t in sorted(set(steps)):
+        if scored := [i for i in trained if steps[i] == t]:
+            seen = [MASK if step >= t else token for token, step in zip(response, steps, strict=True)]
+            logprobs = (canvas_logits(model, prompt, seen, DECODING) / DECODING.temperature).log_softmax(-1)
+            yield logprobs[scored, [response[i] for i in scored]]
+
+
+def block_rows(model, prompt, completion, cfg):
+    response = completion.tokens + completion.tail_tokens
+    steps = completion.step_map + completion.tail_step_map
+    blocks = [(len(prompt) + i) // B for i in range(len(response))]
+    rounds = []
+    for block in sorted(set(blocks)):
+        rounds += merged([step for step, at in zip(steps, blocks, strict=True) if at == block], cfg.shrink)
+    for r in range(B):
+        in_round = [i for i in range(len(completion.tokens)) if rounds[i] == r]
+        pads = [i for i in in_round if response[i] == PAD][: cfg.post_num]
+        row = []
+        for i in pads + [i for i in in_round if response[i] != PAD]:
+            seen = [
+                MASK if blocks[j] == blocks[i] and rounds[j] >= r else token
+                for j, token in enumerate(response)
+            ]
+            logits = block_logits(model, prompt + seen, B)[len(prompt) + i]
+            row.append((logits / DECODING.temperature).log_softmax(-1)[response[i]])
+        if row:
+            yield torch.stack(row)
+
+
+def slow_loss(model, start, trajectories, cfg, only=None):
+    """The epoch's loss, for groups that are not constant. `only` keeps some responses' terms."""
+    rows_of = block_rows if model.own_type == "sdar" else canvas_rows
+    longest = max(len(each.completion.tokens) for each in trajectories)
+    row_losses, response_losses = [], []
+    for each in trajectories:
+        rewards = np.array([other.grade.reward for other in trajectories if other.task == each.task])
+        advantage = (each.grade.reward - rewards.mean()) / rewards.std()
+        rows = list(rows_of(model, each.prompt_ids, each.completion, cfg))
+        with torch.no_grad():
+            old_rows = rows if start is model else list(rows_of(start, each.prompt_ids, each.completion, cfg))
+        terms = []
+        for new, old in zip(rows, old_rows, strict=True):
+            d = new - old.detach()
+            gain = torch.minimum(d.exp() * advantage, d.exp().clamp(1 - cfg.clip, 1 + cfg.clip) * advantage)
+            penalty = cfg.kl_coef * ((-d).exp() - 1 + d)
+            loss = (penalty - gain).sum() / longest if rows_of is block_rows else penalty.sum() - gain.mean()
+            row_losses.append(loss * (only is None or each in only))
+            terms.append(penalty - gain)
+        if terms:
+            response_losses.append(torch.cat(terms))
+    if cfg.average_over == "tokens":
+        return torch.cat(response_losses).mean()
+    if cfg.average_over == "sequences":
+        return torch.stack([losses.mean() for losses in response_losses]).mean()
+    return torch.stack(row_losses).mean()
+
+
+@pytest.fixture(scope="module", params=["sdar", "Dream", "llada"])
+def folder(request, tmp_path_factory):
+    return lively_model(tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.mark.parametrize(
+    ("fields", "budget"),
+    [
+        ({}, 8192),
+        ({"shrink": 2, "post_num": 0}, 1),
+        ({"shrink": 3, "post_num": 1}, 60),
+        ({"shrink": 8, "post_num": 2, "average_over": "tokens"}, 8192),
+        ({"shrink": 2, "post_num": 1, "average_over": "sequences"}, 60),
+    ],
+)
+def test_the_gradient_is_that_of_the_rows(folder, tmp_path, fields, budget):
+    trajectories = with_pads(graded(folder, [[1, 0, 0], [0.2, 0.9, 0.4]]))
+    cfg, stock = settings({"micro_batch_tokens": budget}, max_grad_norm=0, **fields), stock_model(folder)
+    trainer = Trainer(folder, cfg, World(), "float32")
+    metrics = train(trainer, trajectories)
+    loss = slow_loss(stock, stock, trajectories, cfg)
+    loss.backward()
+    expected = {name: weight.grad for name, weight in stock.named_parameters()}
+    torch.testing.assert_close(first_gradient(trainer, tmp_path / "state"), expected, atol=1e-5, rtol=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-6)
+
+
+def test_later_steps_are_clipped_and_penalised_against_the_epochs_start(folder, tmp_path):
+    trajectories = with_pads(graded(folder, [[1, 0, 0, 3]]))
+    cfg = settings(steps_per_epoch=2, lr=0.02, kl_coef=0.3, max_grad_norm=0, shrink=2, post_num=2)
+    trainer, stock, start = Trainer(folder, cfg, World(), "float32"), stock_model(folder), stock_model(folder)
+    assert train(trainer, trajectories)["clip_fraction"] > 0
+    optimizer = torch.optim.AdamW(stock.parameters(), cfg.lr, eps=cfg.adam_epsilon, weight_decay=0)
+    for first in (0, 2):
+        (2 * slow_loss(stock, start, trajectories, cfg, only=trajectories[first : first + 2])).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    save(trainer, tmp_path)
+    trained = load_policy(tmp_path / "weights", device="cpu").network.state_dict()
+    torch.testing.assert_close(trained, stock.state_dict(), atol=5e-5, rtol=0)
+
+
+def test_the_gap_is_rounding_unless_steps_are_merged_or_cached(folder):
+    def gap(trajectories, **fields):
+        return train(Trainer(folder, settings(**fields), World(), "float32"), trajectories)["logprob_gap"]
+
+    exact, policy = graded(folder, [[1, 0, 0, 1]]), load_policy(folder)
+    assert gap(exact) < 1e-5
+    assert gap(exact, **GRPO) < 1e-5
+    assert gap(exact, shrink=4) > 1e-2
+    cached = policy.generate(
+        [each.prompt_ids for each in exact], replace(DECODING, use_cache=True, horizon=0)
+    )
+    stale = gap([replace(each, completion=done) for each, done in zip(exact, cached, strict=True)])
+    assert stale < 1e-5 if policy.checkpoint.family == "block_diffusion" else stale > 1e-2
+
+
+def test_an_epoch_with_nothing_to_score_takes_no_step(folder):
+    lone_pad = Completion(tokens=[PAD], logprobs=[-1.0], step_map=[1], stop_reason="stop")
+    trajectories = [replace(each, completion=lone_pad) for each in graded(folder, [[1, 0]])]
+    assert train(Trainer(folder, settings(post_num=0), World(), "float32"), trajectories)["steps"] == 0
+
+
+def test_a_responses_rows_are_spread_over_passes_within_the_budget(tmp_path):
+    folder, sizes = lively_model(tmp_path, "llada"), []
+    trainer = Trainer(folder, settings({"micro_batch_tokens": 40}), World(), "float32")
+    embedding = trainer._engine.forward.model.embed_tokens
+    embedding.register_forward_hook(lambda _, ids, __: sizes.append(ids[0].numel()))
+    trajectories = graded(folder, [[1, 0]])
+    train(trainer, trajectories)
+    assert max(sizes) <= 40
+    assert sum(sizes) == (6 + 12) * sum(len(set(each.completion.step_map)) for each in trajectories)
