@@ -25,7 +25,7 @@ def run_ranks(root, count, environment):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": str(count), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    shared |= {"PYTHONPATH": str(ROOT / "tests"), **environment}
+    shared |= {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tests")]), **environment}
     with (root / "out").open("w") as out, (root / "err").open("w") as err, ThreadPoolExecutor(count) as pool:
         children = [
             subprocess.Popen(
