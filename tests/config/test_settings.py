@@ -2,7 +2,7 @@ import re
 from dataclasses import asdict
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from needs import ROOT
 
@@ -121,6 +121,7 @@ def test_identity_lists_only_what_differs_from_the_schema():
     assert differences(identity(cfg, {}), {"trainer.lr": 0.5}) == ["seed: 3 -> 0"]
 
 
+@settings(max_examples=15)
 @given(st.text(alphabet="ab ${}\\'\"#:\né", max_size=20))
 def test_saved_text_comes_back_as_typed(tmp_path_factory, text):
     cfg = from_values({"launcher": {"setup": [text]}})

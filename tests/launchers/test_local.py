@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import pyarrow.parquet as pq
 import pytest
@@ -170,7 +171,8 @@ def test_real_kills_change_nothing(runs, local_weights):
             break
         kills += 1
         for victim in workers_in(run) if kills % 2 else [process.pid]:
-            os.kill(victim, signal.SIGKILL)
+            with suppress(ProcessLookupError):
+                os.kill(victim, signal.SIGKILL)
         process.communicate()
         until(lambda: not workers_in(run), "the orphaned rank to end", patience=10)
     print(f"{kills} kills")

@@ -17,6 +17,8 @@ from training.epochs import graded, read_state
 
 from rlx.world import World
 
+# In one worker, so that the ranks start only once.
+pytestmark = pytest.mark.xdist_group("zero")
 each_case = pytest.mark.parametrize("name", ranks.CASES)
 
 
