@@ -1,13 +1,12 @@
 """From composed settings to running runs. A single run is a sweep of one."""
 
 import logging
-import math
 import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -22,12 +21,12 @@ from rlx.cli.display import (
     quoted,
 )
 from rlx.cli.progress import RunProgress, progress_bars
+from rlx.cli.waiting import wait
 from rlx.config.convert import from_hydra
 from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
 from rlx.launchers.local import run_here
 from rlx.launchers.preflight import Preflight, Request, check_settings, refuse_shared_directories
-from rlx.launchers.slurm import SlurmError
 from rlx.launchers.start import (
     begin,
     create_runs,
@@ -36,14 +35,11 @@ from rlx.launchers.start import (
     slurm_details,
     submit_all,
 )
-from rlx.launchers.status import ENDED, status
 from rlx.runs.launch import Launch, Outcome
 from rlx.runs.metrics import scores
 from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
-
-_POLL_S = 5
 
 
 @dataclass(frozen=True)
@@ -115,7 +111,8 @@ def carry_out(requests: Sequence[Request]) -> list[Result]:
             elif request.launcher == "local":
                 results[request.run.path] = _run_locally(request)
     awaited = [(request, item.launch) for request, item in zip(queued, submissions, strict=True)]
-    results |= _wait([pair for pair in awaited if pair[0].cfg.launcher.wait], details)
+    for launch, outcome in wait([pair for pair in awaited if pair[0].cfg.launcher.wait], details):
+        results[launch.run.path] = _result(launch, outcome)
     return list(results.values())
 
 
@@ -125,53 +122,6 @@ def _run_locally(request: Request) -> Result:
     with progress_bars() as bars:
         outcome = run_here(launch, RunProgress(launch, bars, named=False).show)
     return _result(launch, outcome)
-
-
-def _wait(awaited: Sequence[tuple[Request, Launch]], details: dict[str, int]) -> dict[Path, Result]:
-    ended: dict[Path, tuple[Launch, Outcome]] = {}
-    silent_since: dict[Path, float] = {}
-    work: dict[Path, int] = {}
-    with progress_bars() as bars:
-        left = [(request, RunProgress(launch, bars, named=len(awaited) > 1)) for request, launch in awaited]
-        try:
-            while left := [pair for pair in left if pair[0].run.path not in ended]:
-                time.sleep(max(_POLL_S, len(left)))
-                for request, progress in left:
-                    try:
-                        path, now = request.run.path, status(request.run)
-                    except SlurmError as error:
-                        log.warning("Still waiting. %s", error)
-                        continue
-                    progress.show()
-                    if now.state not in ENDED or not (now.launch and now.outcome):
-                        silent_since.pop(path, None)
-                    elif now.outcome.needs_login_node and len(now.launch.pending()) < work.get(
-                        path, math.inf
-                    ):
-                        # Only while the run gets further, since the monitor may have missed a failure.
-                        work[path] = len(now.launch.pending())
-                        log.info("Compute nodes cannot submit, so the next jobs are submitted from here.")
-                        submit_all([replace(request, last=now.launch)], details)
-                    elif now.launch.outcome() or _overdue(silent_since, request):
-                        ended[path] = now.launch, now.outcome
-        except KeyboardInterrupt:
-            log.warning("No longer waiting. The jobs go on; `rlx cancel RUN` stops them.")
-            raise
-    results = {}
-    for request, _ in awaited:
-        launch, outcome = ended[request.run.path]
-        with launch_environment(request.cfg):
-            # The login node may reach a server that compute nodes cannot.
-            launch.decide(outcome)
-            Tracker(launch).flush()
-        results[request.run.path] = _result(launch, outcome)
-    return results
-
-
-def _overdue(since: dict[Path, float], request: Request) -> bool:
-    """A job's record of the end may reach this node some time after the job has gone."""
-    first = since.setdefault(request.run.path, time.monotonic())
-    return time.monotonic() - first >= request.cfg.launcher.filesystem_wait_s
 
 
 def _result(launch: Launch, outcome: Outcome) -> Result:

@@ -16,6 +16,7 @@ from rlx.launchers.sbatch import environment
 from rlx.launchers.window import extend
 from rlx.plan import Unit
 from rlx.runs.checkpoints import rewind
+from rlx.runs.code import describe_code
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
 from rlx.runs.publish import AlreadyPublished
@@ -44,6 +45,8 @@ def launch_environment(cfg: Config) -> AbstractContextManager[None]:
 
 
 def create_runs(requests: Sequence[Request], sweep: str) -> None:
+    # Fixes the code now, for the runs of a local sweep that start hours later.
+    describe_code()
     for request in requests:
         uri = store_uri(request.cfg.tracking.uri, request.run.path.parent)
         try:

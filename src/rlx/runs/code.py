@@ -17,10 +17,16 @@ _LIBRARIES = (
 
 
 @cache
+def _sources() -> dict[Path, bytes]:
+    """Read once, so that every run of a sweep gets the same code, however late it starts."""
+    return {file.relative_to(PACKAGE): file.read_bytes() for file in sorted(PACKAGE.rglob("*.py"))}
+
+
+@cache
 def describe_code() -> dict[str, Any]:
     digest = hashlib.sha256()
-    for file in sorted(PACKAGE.rglob("*.py")):
-        digest.update(str(file.relative_to(PACKAGE)).encode() + b"\0" + file.read_bytes())
+    for name, text in _sources().items():
+        digest.update(bytes(name) + b"\0" + text)
     # An installed package may lie inside someone else's repository, which does not track it.
     in_checkout = bool(_git("ls-files", "__init__.py"))
     return {
@@ -33,8 +39,10 @@ def describe_code() -> dict[str, Any]:
 
 
 def copy_code(folder: Path) -> None:
-    """Make `folder` a place to import rlx from, as it is now."""
-    shutil.copytree(PACKAGE, folder / "rlx", ignore=shutil.ignore_patterns("__pycache__", "conf"))
+    """Make `folder` a place to import rlx from."""
+    for name, text in _sources().items():
+        (target := folder / "rlx" / name).parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(text)
 
 
 def _git(*arguments: str) -> str:
