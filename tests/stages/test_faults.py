@@ -128,7 +128,7 @@ def test_a_kill_at_every_publishing_point_changes_nothing(cfg, undisturbed, tmp_
         die_at_a_new_rename(runs_dir, seen, skip)
         finish(cfg, runs_dir)
 
-    while (ended := in_a_fork(partial(life, rng.randrange(60) if seed else 0))) != 0:
+    while (ended := in_a_fork(partial(life, rng.randrange(20) if seed else 0))) != 0:
         assert ended == -signal.SIGKILL
     points = seen.read_text().splitlines()
     print(f"{len(points)} kills")
