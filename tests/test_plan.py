@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 from rlx.config.convert import from_values
 from rlx.launchers.window import count_queueing
 from rlx.plan import Stage, Unit, plan
-from rlx.stages.tasks import divide, draw
+from rlx.stages.tasks import draw
+from rlx.training.batching import split_evenly
 
 
 def graph(epochs, every=2, warm_start=0, shards=2):
@@ -72,6 +73,6 @@ def test_epochs_go_through_the_tasks_before_any_comes_again(available, wanted, s
 
 @given(st.integers(0, 40), st.integers(1, 9))
 def test_shards_cover_the_tasks_evenly(count, parts):
-    shards = divide(list(range(count)), parts)
+    shards = split_evenly(list(range(count)), parts)
     assert [task for shard in shards for task in shard] == list(range(count))
     assert len(shards) == parts and max(map(len, shards)) - min(map(len, shards)) <= 1

@@ -20,6 +20,7 @@ from rlx.runs.checkpoints import rewind
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
 from rlx.runs.publish import appears, read_json, write_json
+from rlx.stages.protocol import start_logging
 from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,6 @@ def run_job(run: str, number: int, work: str) -> None:
     start_logging()
     with Warnings() as warnings:
         sys.exit(Job(Launch(Run.open(run), number), work, warnings).run())
-
-
-def start_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("rlx").setLevel(logging.INFO)
 
 
 class Job:

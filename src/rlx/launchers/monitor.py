@@ -8,13 +8,13 @@ import time
 from rlx.errors import RlxError
 from rlx.launchers import slurm
 from rlx.launchers.ending import complete, conclude
-from rlx.launchers.job import start_logging
 from rlx.launchers.window import extend, monitor_label
 from rlx.plan import Stage, Unit
 from rlx.runs.attempts import count_attempt, last_attempt
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
 from rlx.runs.publish import MANIFEST, appears
+from rlx.stages.protocol import start_logging
 from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from rlx.runs.publish import discard, is_published, publishing
 from rlx.runs.shards import read_shard, write_shard
 from rlx.seeds import derive_seed
 from rlx.stages.context import Context, Interrupted
-from rlx.stages.tasks import divide, split_of, stage_tasks
+from rlx.stages.tasks import split_of, stage_tasks
+from rlx.training.batching import split_evenly
 from rlx.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,7 @@ def sample(ctx: Context, units: Sequence[Unit]) -> None:
     inputs = ctx.require_inputs(units[0])
     policy = ctx.policy(stage.weights)
 
-    shards = divide(stage_tasks(ctx, stage), stage.shards)
+    shards = split_evenly(stage_tasks(ctx, stage), stage.shards)
     # Enough pieces to give every rank the same number, however few shards there are.
     pieces = ctx.world.size // math.gcd(ctx.world.size, len(units))
     parts = {unit: _parts(ctx, unit, shards[unit.shard or 0], pieces) for unit in todo}
@@ -71,7 +72,8 @@ def _parts(ctx: Context, unit: Unit, tasks: Sequence[int], pieces: int) -> list[
         return [Part(unit, tasks, ctx.run.output(unit))]
     folder = ctx.run.progress(unit)
     return [
-        Part(unit, share, folder / f"{index}-of-{count}") for index, share in enumerate(divide(tasks, count))
+        Part(unit, share, folder / f"{index}-of-{count}")
+        for index, share in enumerate(split_evenly(tasks, count))
     ]
 
 

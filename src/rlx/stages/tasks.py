@@ -1,8 +1,4 @@
-"""Which tasks each epoch and each shard works on."""
-
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import TypeVar
+"""Which tasks each epoch works on."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +7,6 @@ from rlx.plan import Stage
 from rlx.runs.publish import read_json
 from rlx.seeds import derive_seed
 from rlx.stages.context import Context
-
-T = TypeVar("T")
 
 DROPPED = "dropped.json"
 
@@ -41,9 +35,3 @@ def draw(available: int, wanted: int, seed: int, epoch: int) -> NDArray[np.int64
     # RandomState, because numpy promises never to change its stream.
     order = np.random.RandomState(derive_seed(seed, "tasks", shuffle) % 2**32).permutation(available)
     return order[turn * wanted : (turn + 1) * wanted]
-
-
-def divide(items: Sequence[T], parts: int) -> list[Sequence[T]]:
-    """Consecutive slices whose lengths differ by at most one."""
-    bounds = [len(items) * part // parts for part in range(parts + 1)]
-    return [items[start:stop] for start, stop in pairwise(bounds)]

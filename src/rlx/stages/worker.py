@@ -15,7 +15,7 @@ from typing import Any
 from rlx.errors import RlxError
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
-from rlx.stages.protocol import INTERRUPTED, MARK
+from rlx.stages.protocol import INTERRUPTED, MARK, start_logging
 from rlx.world import World
 
 log = logging.getLogger("rlx")
@@ -27,8 +27,7 @@ def main(run: str, number: str, unit: str | None = None) -> int:
     warned, tell = _connect_to_supervisor()
     # Importing torch and reading shards make millions of objects, and few of them are garbage.
     gc.set_threshold(100_000)
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    log.setLevel(logging.INFO)
+    start_logging()
     # After the connection, so that a broken environment is reported like any other failure.
     try:
         from rlx.stages.context import Context, Interrupted
