@@ -61,6 +61,15 @@ class TinyConfig:
 
 
 @dataclass(kw_only=True)
+class LoraConfig:
+    # Train adapters of this rank instead of the weights. None trains the weights.
+    rank: int | None = None
+
+    def check(self, key: str) -> None:
+        require(self.rank is None or self.rank >= 1, f"{key}.rank", self.rank, "at least 1, or null")
+
+
+@dataclass(kw_only=True)
 class Instructions:
     """What the last user turn becomes, for each kind of task. Only `{question}` is replaced."""
 

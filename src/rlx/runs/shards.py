@@ -18,8 +18,10 @@ _SAMPLED = {
     "task_id": pa.string(),
     "sample": pa.int32(),
     "variant": pa.string(),
+    "dataset": pa.string(),
     "agent": pa.int32(),
     "turn": pa.int32(),
+    "joint": pa.int64(),
     "parent": pa.int64(),
     "prompt": pa.string(),
     "text": pa.string(),
@@ -38,6 +40,8 @@ _GRADED = _SAMPLED | {
     "verdict": pa.string(),
     "answer": pa.string(),
     "detail": pa.string(),
+    "feedback": pa.string(),
+    "chunk_scores": pa.list_(pa.float32()),
 }
 
 

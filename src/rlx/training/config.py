@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rlx.errors import RlxError, require, require_choice
+from rlx.models.config import LoraConfig
+from rlx.training.preferences.config import PreferenceConfig
 
 
 def _require_each(
@@ -34,11 +36,21 @@ class MemoryConfig:
 
 
 @dataclass(kw_only=True)
+class ValueConfig:
+    # Take advantages from a value model, which is trained before the policy in each epoch.
+    enabled: bool = False
+    # The hub id or folder that it starts from. None takes the policy's starting model.
+    path: str | None = None
+
+
+@dataclass(kw_only=True)
 class TrainerConfig:
     """The defaults are TraceRL's."""
 
     # tracerl or grpo.
     name: str = "tracerl"
+    # What is learnt from: `rl` rewards, `sft` solutions, `dpo` pairs, or `rlhf` a reward model fitted to pairs.
+    method: str = "rl"
     # An epoch's responses are used once, split over this many optimiser steps, whatever the rank count.
     steps_per_epoch: int = 1
 
@@ -72,6 +84,9 @@ class TrainerConfig:
     # A diffusion model trains on at most this many pad (end-of-text) tokens of a response; None on all.
     post_num: int | None = None
 
+    value: ValueConfig = field(default_factory=ValueConfig)
+    preferences: PreferenceConfig = field(default_factory=PreferenceConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     memory: MemoryConfig = field(default_factory=MemoryConfig)
 
     def check(self, key: str = "trainer") -> None:
@@ -90,6 +105,8 @@ class TrainerConfig:
         low, high = self.min_group_accuracy, self.max_group_accuracy
         require(0 <= low <= 1, f"{key}.min_group_accuracy", low, "between 0 and 1")
         require(low <= high <= 1, f"{key}.max_group_accuracy", high, "between min_group_accuracy and 1")
+        self.preferences.check(f"{key}.preferences")
+        self.lora.check(f"{key}.lora")
         self.memory.check(f"{key}.memory")
 
     def check_family(self, family: str) -> None:

@@ -1,0 +1,1 @@
+"""Models that are asked for text: vLLM, endpoints and judges."""
