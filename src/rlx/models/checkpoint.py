@@ -13,6 +13,7 @@ from rlx.sampling.decoding import Decoding
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+HEAD, VALUE_HEAD = "lm_head.weight", "value_head.weight"
 # What travels with the weights. The model's own code is carried along, and never run.
 COMPANIONS = (
     "generation_config.json",
@@ -51,6 +52,10 @@ class Checkpoint:
     @property
     def family(self) -> Family:
         return family_of(self.model_type)
+
+    @property
+    def has_scalar_head(self) -> bool:
+        return any(VALUE_HEAD in names for names in self.shards.values())
 
     def parameter_name(self, tensor: str) -> str:
         """What the network calls one of the checkpoint's tensors."""

@@ -11,7 +11,17 @@ from torch import Tensor
 
 from rlx.errors import RlxError
 from rlx.models import llada
-from rlx.models.checkpoint import COMPANIONS, CONFIG, INDEX, WEIGHTS, Checkpoint, json_bytes, read_json
+from rlx.models.checkpoint import (
+    COMPANIONS,
+    CONFIG,
+    HEAD,
+    INDEX,
+    VALUE_HEAD,
+    WEIGHTS,
+    Checkpoint,
+    json_bytes,
+    read_json,
+)
 from rlx.models.network import is_weight
 from rlx.world import World
 
@@ -62,12 +72,23 @@ def _fetch(content: bytes | LazyTensors, keep: bool) -> bytes | dict[str, Tensor
     return tensors
 
 
+def _with_scalar_head(source: Checkpoint) -> dict[str, list[str]]:
+    """The scalar head takes the output head's place, which may be a whole file."""
+    shards = {
+        file: [VALUE_HEAD if source.parameter_name(name) == HEAD else name for name in names]
+        for file, names in source.shards.items()
+    }
+    if not any(VALUE_HEAD in names for names in shards.values()):
+        shards[max(shards)].append(VALUE_HEAD)
+    return shards
+
+
 class WeightsWriter:
     """Remembers all of a checkpoint but its weights, since its folder may be pruned while we train."""
 
     def __init__(self, source: Checkpoint, dtype: torch.dtype, sizes: Mapping[str, int]) -> None:
         """`sizes` has the number of elements in each of the network's weights."""
-        self._shards = source.shards
+        self._shards = _with_scalar_head(source) if VALUE_HEAD in sizes else source.shards
         self._parameter_name = source.parameter_name
         companions = sorted({file for pattern in COMPANIONS for file in source.folder.glob(pattern)})
         self._files = {file.name: file.read_bytes() for file in companions if file.is_file()}
@@ -87,11 +108,14 @@ class WeightsWriter:
             index = read_json(source.folder / INDEX)
             elements = sum(
                 sizes[source.parameter_name(name)]
-                for names in source.shards.values()
+                for names in self._shards.values()
                 for name in filter(is_weight, names)
             )
             total = elements * dtype.itemsize + sum(tensor.nbytes for tensor in self._constants.values())
             index["metadata"] = index.get("metadata", {}) | {"total_size": total}
+            index["weight_map"] = dict(
+                sorted((name, file) for file, names in self._shards.items() for name in names)
+            )
             self._files[INDEX] = json_bytes(index)
 
     def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rlx.models.network import Network
 from rlx.training.config import TrainerConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -38,6 +37,10 @@ class Engine(Protocol):
         """Give a new optimiser zero moments for `set_state` to fill, as if it had taken `steps` steps."""
 
 
+def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
+
+
 def adamw(parameters: Iterable[Tensor], cfg: TrainerConfig) -> torch.optim.AdamW:
     return torch.optim.AdamW(
         parameters,
@@ -50,14 +53,14 @@ def adamw(parameters: Iterable[Tensor], cfg: TrainerConfig) -> torch.optim.AdamW
 
 
 class PlainEngine:
-    def __init__(self, network: Network, cfg: TrainerConfig) -> None:
+    def __init__(self, network: nn.Module, cfg: TrainerConfig) -> None:
         self.forward: Callable[..., Tensor] = network
         self._network = network
         self._max_norm = cfg.max_grad_norm
         self._masters: dict[str, Tensor] = {}
         # (weight, master), where the optimiser cannot work on the weight itself.
         self._copies: list[tuple[Tensor, Tensor]] = []
-        for name, weight in network.named_parameters():
+        for name, weight in trainable(network).items():
             master = weight.to("cpu" if cfg.memory.offload else weight.device, torch.float32)
             if master is not weight:
                 master = master.detach()

@@ -8,47 +8,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlx.errors import RlxError
-from rlx.models.checkpoint import read_checkpoint
-from rlx.models.families import family_for
-from rlx.models.layout import filler_layout
-from rlx.models.network import choose_device, choose_dtype, load_network
-from rlx.models.packing import score
 from rlx.models.policy import Policy
 from rlx.models.saving import WeightsWriter
-from rlx.models.traces import Replay
 from rlx.sampling.decoding import Decoding
 from rlx.training import state
-from rlx.training.batching import Example, micro_batches, split_by_work
+from rlx.training.batching import Example
 from rlx.training.config import TrainerConfig
-from rlx.training.engine import Engine, PlainEngine
+from rlx.training.engine import Engine, PlainEngine, trainable
 from rlx.training.epoch import Epoch, Progress
-from rlx.trajectory import Completion, Trajectory
+from rlx.training.scorer import Scorer, require_finite
+from rlx.trajectory import Trajectory
 from rlx.world import World
 
 # From a micro-batch and the log-probabilities of its scored tokens, end to end, to its part of the loss.
 Loss = Callable[[Sequence[Example], Tensor], Tensor]
 
 
-class Trainer:
-    """Every method is collective: all ranks call it, with the same arguments."""
+class Trainer(Scorer):
+    """A scorer that learns. `freeze_backbone` trains a scalar head alone."""
 
-    def __init__(self, weights: Path, cfg: TrainerConfig, world: World, dtype: str) -> None:
-        cfg.check()
-        self.cfg = cfg
-        self.world = world
-        self.dtype = dtype
-        self.checkpoint = read_checkpoint(weights)
-        self._family = family_for(self.checkpoint)
-        device = choose_device()
-        self._like = torch.empty(0, dtype=choose_dtype(dtype, device), device=device)
+    def __init__(
+        self,
+        weights: Path,
+        cfg: TrainerConfig,
+        world: World,
+        dtype: str,
+        *,
+        scalar_head: bool = False,
+        freeze_backbone: bool = False,
+    ) -> None:
+        if freeze_backbone and not scalar_head:
+            raise ValueError("Only a model with a scalar head can train with a frozen backbone.")
+        super().__init__(weights, cfg, world, dtype, scalar_head=scalar_head)
         self._has_masters = self._like.dtype != torch.float32
-        network = load_network(self.checkpoint, self._like.dtype, device).train()
+        network = self._network.train()
+        if freeze_backbone:
+            network.model.requires_grad_(False)
         recompute = cfg.memory.gradient_checkpointing
-        if recompute or (recompute is None and device.type == "cuda"):
+        if recompute or (recompute is None and self._like.is_cuda):
             network.model.activation_checkpointing_enable({"use_reentrant": False})
         # Noted first, because ZeRO-3 empties the parameters.
-        self._shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+        self._shapes = {name: parameter.shape for name, parameter in trainable(network).items()}
         sizes = {name: tensor.numel() for name, tensor in network.state_dict().items()}
         self._writer = WeightsWriter(self.checkpoint, self._like.dtype, sizes)
         self._steps_taken = 0
@@ -59,6 +59,7 @@ class Trainer:
             from rlx.training.zero import ZeroEngine
 
             self._engine = ZeroEngine(network, cfg, world)
+        self._forward = self._engine.forward
 
     def update(
         self,
@@ -74,47 +75,6 @@ class Trainer:
         self.cfg.check_family(self.checkpoint.family)
         return Epoch(self, trajectories, decoding, seed).run(resume)
 
-    def measure(
-        self, pairs: Sequence[tuple[list[int], Completion]], decoding: Decoding, replay: Replay
-    ) -> list[Example]:
-        """Examples for (prompt, completion) pairs, in their order. Each rank lays out only its share."""
-        traces = [
-            (response, trace)
-            for response, pair in enumerate(pairs)
-            for trace in self._family.traces(*pair, decoding, replay)
-        ]
-        layouts = (self._family.layout(trace, decoding) for _, trace in self.world.share(traces))
-        sizes = self.world.gather(
-            [(len(layout.prefix), len(layout.tokens), layout.rows) for layout in layouts]
-        )
-        examples = []
-        for index, (response, trace) in enumerate(traces):
-            shared, own, rows = sizes[index % self.world.size][index // self.world.size]
-            examples.append(
-                Example(
-                    index=index,
-                    response=response,
-                    trace=trace,
-                    shared_tokens=shared,
-                    own_tokens=own,
-                    rows=rows,
-                )
-            )
-        return examples
-
-    @torch.no_grad()
-    def logprobs(self, examples: Sequence[Example], decoding: Decoding) -> dict[int, Tensor]:
-        """This rank's share of the examples' log-probabilities, by index. `step` deals the same shares."""
-        found: dict[int, Tensor] = {}
-        for batch in self._deal(examples):
-            logprobs = self._score(batch, decoding).cpu()
-            if batch:
-                parts = logprobs.split([len(example.trace.scored) for example in batch])
-                found |= {example.index: part for example, part in zip(batch, parts, strict=True)}
-        finite = all(part.isfinite().all() for part in found.values())
-        _require_finite("log-probability", not self.world.any(not finite))
-        return found
-
     def step(self, examples: Sequence[Example], decoding: Decoding, loss: Loss) -> tuple[float, float]:
         """One optimiser step on the sum of `loss`. Returns that sum and the gradient's norm."""
         batches = self._deal(examples)
@@ -125,10 +85,10 @@ class Trainer:
             self._engine.backward(part, last=number == len(batches))
             sums += torch.stack([part, logprobs.sum()]).detach()
         total, logprob_total = map(sum, zip(*self.world.gather(sums.tolist()), strict=True))
-        _require_finite("log-probability", math.isfinite(logprob_total))
-        _require_finite("loss", math.isfinite(total))
+        require_finite(self._output, math.isfinite(logprob_total))
+        require_finite("loss", math.isfinite(total))
         norm = self._engine.step()
-        _require_finite("gradient", math.isfinite(norm))
+        require_finite("gradient", math.isfinite(norm))
         self._steps_taken += 1
         return total, norm
 
@@ -152,22 +112,3 @@ class Trainer:
             weight = self._engine.weight(name)
             if policy is not None:
                 policy.network.get_parameter(name).copy_(weight)
-
-    def _deal(self, examples: Sequence[Example]) -> list[list[Example]]:
-        """This rank's micro-batches. ZeRO communicates in every pass, so empty ones make up the number."""
-        budget = self.cfg.memory.micro_batch_tokens
-        plans = [micro_batches(share, budget) for share in split_by_work(examples, self.world.size)]
-        mine = plans[self.world.rank]
-        return mine + [[] for _ in range(max(map(len, plans)) - len(mine))]
-
-    def _score(self, batch: Sequence[Example], decoding: Decoding) -> Tensor:
-        layouts = [self._family.layout(each.trace, decoding) for each in batch]
-        return score(self._engine.forward, layouts or [filler_layout()], decoding.temperature, self._like)
-
-
-def _require_finite(what: str, finite: bool) -> None:
-    if not finite:
-        raise RlxError(
-            f"Training met a non-finite {what}. The weights are damaged or training diverged: "
-            "check the checkpoint and the rewards' scale, or lower trainer.lr."
-        )

@@ -9,13 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlx.models.layout import filler_layout
-from rlx.models.network import Network
 from rlx.models.packing import score
 from rlx.training.config import TrainerConfig
-from rlx.training.engine import MASTER, adamw
+from rlx.training.engine import MASTER, adamw, trainable
 from rlx.world import World
 
 # DeepSpeed chooses its device at import. Left alone, it takes a GPU that torch cannot use.
@@ -33,15 +32,15 @@ _BUCKET = 10**8
 
 
 class ZeroEngine:
-    def __init__(self, network: Network, cfg: TrainerConfig, world: World) -> None:
+    def __init__(self, network: nn.Module, cfg: TrainerConfig, world: World) -> None:
         self._network = network
         self._world = world
         self._splits_weights = cfg.memory.zero_stage == 3
-        self._like = network.lm_head.weight.new_empty(0)
+        self._like = next(network.parameters()).new_empty(0)
         if self._like.is_cuda:
             # DeepSpeed takes this for the device's index, which it is not where Slurm binds GPUs to tasks.
             os.environ["LOCAL_RANK"] = str(self._like.device.index)
-        self._optimizer = adamw(network.parameters(), cfg)
+        self._optimizer = adamw(trainable(network).values(), cfg)
         # Ranks finish reading their weights at different times, and a long wait in NCCL times out.
         world.barrier()
         with contextlib.redirect_stdout(sys.stderr):
@@ -68,9 +67,12 @@ class ZeroEngine:
 
     def weight(self, name: str) -> Tensor:
         parameter = self._network.get_parameter(name)
-        if self._splits_weights:
+        if not self._splits_weights:
+            return parameter.detach()
+        if parameter.requires_grad:
             return self.get_state(name, MASTER).to(parameter.dtype)
-        return parameter.detach()
+        with deepspeed.zero.GatheredParameters(parameter):
+            return parameter.detach().clone()
 
     def get_state(self, name: str, key: str) -> Tensor:
         parameter = self._network.get_parameter(name)
@@ -107,7 +109,7 @@ class ZeroEngine:
             state["step"].fill_(steps)
 
 
-def _settings(network: Network, cfg: TrainerConfig) -> dict[str, Any]:
+def _settings(network: nn.Module, cfg: TrainerConfig) -> dict[str, Any]:
     # Buckets are allocated whole, however small the model.
     bucket = min(_BUCKET, sum(parameter.numel() for parameter in network.parameters()))
     zero: dict[str, Any] = {"stage": cfg.memory.zero_stage, "reduce_bucket_size": bucket}
@@ -119,7 +121,7 @@ def _settings(network: Network, cfg: TrainerConfig) -> dict[str, Any]:
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": cfg.max_grad_norm,
-        "bf16": {"enabled": network.lm_head.weight.dtype == torch.bfloat16},
+        "bf16": {"enabled": next(network.parameters()).dtype == torch.bfloat16},
         "data_types": {"grad_accum_dtype": "fp32"},
         # DeepSpeed's own CPU optimiser needs a compiler on every node.
         "zero_force_ds_cpu_optimizer": False,
