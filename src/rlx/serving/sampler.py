@@ -1,0 +1,101 @@
+"""The two engines that sample, behind one interface. Importing this needs no torch."""
+
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from rlx.errors import RlxError
+from rlx.models.config import Family
+from rlx.sampling.decoding import Decoding
+from rlx.serving.config import EngineConfig
+from rlx.trajectory import Completion
+
+if TYPE_CHECKING:
+    from rlx.models.policy import Policy
+
+_FIND_VLLM = "import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('vllm') else 3)"
+
+
+class Sampler(Protocol):
+    @property
+    def policy(self) -> "Policy | None":
+        """The model, awake, if it is in this process and so can be given weights in memory."""
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        decoding: Decoding,
+        *,
+        seeds: Sequence[int] | None = None,
+        concurrency: int = 256,
+    ) -> list[Completion]:
+        """As `Policy.generate`."""
+
+    def load(self, weights: Path) -> None:
+        """Take new weights of the same model. Their folder may be removed afterwards."""
+
+    def rest(self) -> None:
+        """Give up the GPU's memory until the next call."""
+
+    def close(self) -> None: ...
+
+
+def open_sampler(
+    weights: Path, engine: EngineConfig, dtype: str, *, max_tokens: int, gpus: Sequence[int] | None = None
+) -> Sampler:
+    """`max_tokens` bounds a prompt with its completion. `gpus` index this process's visible devices.
+
+    By default the sampler takes the current GPU, or under tensor parallelism those from it onwards.
+    """
+    from rlx.serving.native import NativeSampler
+
+    return NativeSampler(weights, dtype, gpus)
+
+
+def uses_vllm(engine: EngineConfig, family: Family, gpus_present: bool) -> bool:
+    if engine.name != "auto":
+        return engine.name == "vllm"
+    return family == "autoregressive" and gpus_present and _has_vllm(vllm_python(engine))
+
+
+def check_engine(
+    engine: EngineConfig,
+    family: Family,
+    key: str = "engine",
+    *,
+    container: Sequence[str] = (),
+    python: str | None = None,
+) -> None:
+    """Refuse an engine that cannot start. `container` and `python` are what the ranks will run under."""
+    engine.check(key)
+    engine.check_family(family, key)
+    needed = engine.name == "vllm" or (engine.name == "auto" and engine.python and family == "autoregressive")
+    command = (*container, vllm_python(engine, python))
+    if needed and not _has_vllm(*command):
+        raise RlxError(
+            f"vLLM is not installed for {shlex.join(command)}. Install it in a virtual environment of its "
+            f"own and give that one's interpreter as {key}.python, or set {key}.name=rlx."
+        )
+
+
+def vllm_python(engine: EngineConfig, default: str | None = None) -> str:
+    return str(Path(engine.python).expanduser()) if engine.python else default or sys.executable
+
+
+@cache
+def _has_vllm(*python: str) -> bool:
+    try:
+        done = subprocess.run(
+            [*python, "-P", "-c", _FIND_VLLM], stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+    except OSError as error:
+        raise RlxError(
+            f"Cannot run {python[0]} to look for vLLM: {error.strerror}. Check the path."
+        ) from error
+    if done.returncode not in (0, 3):
+        raise RlxError(f"Cannot run {shlex.join(python)} to look for vLLM: {done.stderr.strip()[-500:]}")
+    return done.returncode == 0
