@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from rlx import Decoding, load_policy
 from rlx.training.config import MemoryConfig, TrainerConfig
+from rlx.training.reinforce import reinforce
 from rlx.trajectory import Grade, Trajectory
 
 DECODING = Decoding(max_new_tokens=10, temperature=0.8, threshold=0.08, stop_ids=STOPS)
@@ -23,7 +24,9 @@ GRPO = {
 
 def settings(memory=None, **fields):
     # Adam's usual epsilon would blow rounding error in a near-zero gradient up to a whole step.
-    return TrainerConfig(**{"lr": 1e-3, "adam_epsilon": 1e-3} | fields, memory=MemoryConfig(**memory or {}))
+    # Tests edit responses and reuse them after training, which is what the gap's limit is there to catch.
+    usual = {"lr": 1e-3, "adam_epsilon": 1e-3, "max_logprob_gap": None}
+    return TrainerConfig(**usual | fields, memory=MemoryConfig(**memory or {}))
 
 
 def graded(folder, rewards=REWARDS, seed=0):
@@ -43,8 +46,10 @@ def graded(folder, rewards=REWARDS, seed=0):
     ]
 
 
-def train(trainer, trajectories, resume=None):
-    return list(trainer.update(trajectories, DECODING, seed=1, resume=resume))[-1].metrics
+def train(trainer, trajectories, resume=None, epoch=1, **more):
+    return list(reinforce(trainer, trajectories, DECODING, epoch=epoch, seed=1, resume=resume, **more))[
+        -1
+    ].metrics
 
 
 def read_state(folder):

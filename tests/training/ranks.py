@@ -13,6 +13,7 @@ from rlx import RlxError, load_policy
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.traces import Replay
 from rlx.training.config import WarmStartConfig
+from rlx.training.reinforce import reinforce
 from rlx.training.trainer import Trainer
 from rlx.training.warm_start import warm_start
 from rlx.world import World
@@ -58,7 +59,7 @@ def two_epochs(root, name, world, model, dtype, memory):
     trainer = new_trainer(root / model, world, dtype, memory)
     # Rounded rotary frequencies would part the trainer from the sampler, but only at long lengths.
     assert {buffer.dtype for buffer in trainer._engine.forward.buffers()} == {torch.float32}
-    for progress in trainer.update(uneven, DECODING, seed=1):
+    for progress in reinforce(trainer, uneven, DECODING, epoch=1, seed=1):
         if progress.step == 1:
             save(trainer, root / name / "warned")
             snapshot = json.dumps(progress.snapshot())

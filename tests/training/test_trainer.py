@@ -15,6 +15,7 @@ from rlx import RlxError, load_policy
 from rlx.models.traces import Replay
 from rlx.training.advantages import select_groups
 from rlx.training.config import WarmStartConfig
+from rlx.training.reinforce import reinforce
 from rlx.training.trainer import Trainer
 from rlx.training.warm_start import warm_start
 from rlx.world import World
@@ -84,7 +85,7 @@ def test_without_a_signal_nothing_changes_and_the_gap_is_still_measured(sdar, tm
     trainer = Trainer(sdar, settings(weight_decay=0.1, **GRPO), World(), "float32")
     train(trainer, graded(sdar))
     save(trainer, tmp_path / "before")
-    (progress,) = trainer.update(graded(sdar, [[1, 1], [0, 0]]), DECODING, seed=0)
+    (progress,) = reinforce(trainer, graded(sdar, [[1, 1], [0, 0]]), DECODING, epoch=1, seed=0)
     save(trainer, tmp_path / "after")
     for part in ("weights", "state"):
         assert read_files(tmp_path / "before" / part) == read_files(tmp_path / "after" / part)
@@ -99,7 +100,7 @@ def test_resuming_at_any_step_is_bit_identical(sdar, tmp_path, dtype):
     cfg, trajectories = settings(steps_per_epoch=3), graded(sdar)
     trainer, snapshots = Trainer(sdar, cfg, World(), dtype), [None]
     save(trainer, tmp_path / "0")
-    for progress in trainer.update(trajectories, DECODING, seed=1):
+    for progress in reinforce(trainer, trajectories, DECODING, epoch=1, seed=1):
         save(trainer, tmp_path / str(len(snapshots)))
         snapshots.append(json.loads(json.dumps(progress.snapshot())))
     # The start, two passes for old log-probabilities, and three steps.

@@ -18,6 +18,7 @@ from rlx.seeds import derive_seed
 from rlx.stages.context import Context, Interrupted
 from rlx.stages.tasks import draw, usable
 from rlx.training.epoch import Progress
+from rlx.training.reinforce import reinforce
 from rlx.training.trainer import Trainer
 from rlx.training.warm_start import warm_start
 
@@ -44,7 +45,12 @@ def train(ctx: Context, units: Sequence[Unit]) -> None:
         seed = derive_seed(cfg.seed, "train", epoch)
         prefix, metrics = "train/", average(total(trajectories), "train/")
         trainer, progress = _carry_out(
-            ctx, unit, saved, lambda trainer, resume: trainer.update(trajectories, cfg.decoding, seed, resume)
+            ctx,
+            unit,
+            saved,
+            lambda trainer, resume: reinforce(
+                trainer, trajectories, cfg.decoding, epoch=epoch, seed=seed, resume=resume
+            ),
         )
         ctx.hold_trainer(epoch, trainer)
     else:

@@ -44,3 +44,8 @@ def select_groups(
         if in_range and (any(advantages) or not cfg.drop_constant_groups):
             selected.append(list(zip(members, advantages, strict=True)))
     return selected
+
+
+def trained(trajectories: Sequence[Trajectory], cfg: TrainerConfig) -> list[Trajectory]:
+    """The very objects whose completions are trained on. A task's part depends on no other task."""
+    return [trajectory for group in select_groups(trajectories, cfg) for trajectory, _ in group]

@@ -29,6 +29,7 @@ def policy_loss(
     """PPO's clipped objective, plus the k3 estimate of the KL divergence. Every tensor is [tokens]."""
     log_ratio = (logprobs - old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
     ratio = log_ratio.exp()
+    assert cfg.clip is not None
     high = cfg.clip if cfg.clip_high is None else cfg.clip_high
     plain, limited = ratio * advantages, ratio.clamp(1 - cfg.clip, 1 + high) * advantages
     kl = torch.expm1(-log_ratio) + log_ratio

@@ -1,9 +1,8 @@
 """The one trainer: a model and its optimiser, on any number of ranks."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +14,7 @@ from rlx.training import state
 from rlx.training.batching import Example
 from rlx.training.config import TrainerConfig
 from rlx.training.engine import Engine, PlainEngine, trainable
-from rlx.training.epoch import Epoch, Progress
 from rlx.training.scorer import Scorer, require_finite
-from rlx.trajectory import Trajectory
 from rlx.world import World
 
 # From a micro-batch and the log-probabilities of its scored tokens, end to end, to its part of the loss.
@@ -60,20 +57,6 @@ class Trainer(Scorer):
 
             self._engine = ZeroEngine(network, cfg, world)
         self._forward = self._engine.forward
-
-    def update(
-        self,
-        trajectories: Sequence[Trajectory],
-        decoding: Decoding,
-        seed: int,
-        resume: dict[str, Any] | None = None,
-    ) -> Iterator[Progress]:
-        """Train on an epoch's graded trajectories, yielding wherever it could be resumed.
-
-        With no learning signal it yields once and changes nothing. `resume` is a `Progress.snapshot()`.
-        """
-        self.cfg.check_family(self.checkpoint.family)
-        return Epoch(self, trajectories, decoding, seed).run(resume)
 
     def step(self, examples: Sequence[Example], decoding: Decoding, loss: Loss) -> tuple[float, float]:
         """One optimiser step on the sum of `loss`. Returns that sum and the gradient's norm."""

@@ -1,0 +1,1 @@
+"""The value model: its settings, its recursions and its update."""
