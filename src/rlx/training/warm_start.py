@@ -1,8 +1,7 @@
-"""Supervised training on known solutions, so that reinforcement learning has something to reinforce."""
+"""Supervised steps before the first epoch, so that reinforcement learning has something to reinforce."""
 
 import logging
 import random
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -11,21 +10,15 @@ from typing import Any
 from rlx.errors import RlxError
 from rlx.models.loading import load_policy
 from rlx.models.policy import Policy
-from rlx.models.traces import Replay
 from rlx.sampling.decoding import Decoding
 from rlx.seeds import derive_seed
 from rlx.training.config import WarmStartConfig
 from rlx.training.epoch import Progress
+from rlx.training.supervised import Solved, imitation_step
 from rlx.training.trainer import Trainer
-from rlx.trajectory import Completion
 from rlx.world import World
 
 log = logging.getLogger(__name__)
-
-# A prompt, and its solution ending in the stop token.
-Solved = tuple[list[int], list[int]]
-# The most steps in which a full-attention model sees a solution revealed. Each costs a whole canvas.
-_CANVAS_STEPS = 8
 
 
 def warm_start(
@@ -49,7 +42,7 @@ def warm_start(
     stream = islice(stream, taken * cfg.batch_size, None)
     for step in range(taken + 1, cfg.steps + 1):
         batch, rng = list(islice(stream, cfg.batch_size)), random.Random(derive_seed(seed, "masks", step))
-        metrics = metrics | {"steps": float(step), "loss": _imitate(trainer, batch, greedy, rng)}
+        metrics = metrics | {"steps": float(step), "loss": imitation_step(trainer, batch, decoding, rng).loss}
         reached = False
         if step % cfg.probe_every == 0 or step == cfg.steps:
             if sampler and cfg.target_accuracy:
@@ -67,34 +60,6 @@ def warm_start(
 def _shuffled_for_ever(examples: Sequence[Solved], rng: random.Random) -> Iterator[Solved]:
     while True:
         yield from rng.sample(examples, len(examples))
-
-
-def _imitate(trainer: Trainer, batch: Sequence[Solved], decoding: Decoding, rng: random.Random) -> float:
-    """One step on the mean negative log-probability of the solutions' tokens."""
-    pairs = []
-    for prompt, solution in batch:
-        completion = Completion(tokens=solution)
-        if trainer.checkpoint.family == "block_diffusion":
-            # Stop tokens fill the last block. Revealing it in a random order trains every mask rate at once.
-            tokens = solution + solution[-1:] * (-(len(prompt) + len(solution)) % decoding.block_size)
-            completion = Completion(tokens=tokens, step_map=rng.sample(range(len(tokens)), len(tokens)))
-        elif trainer.checkpoint.family == "full_attention":
-            completion = _reveal_canvas(solution, decoding.block_size, rng)
-        pairs.append((prompt, completion))
-    count = sum(len(completion.tokens) for _, completion in pairs)
-    loss, _ = trainer.step(
-        trainer.measure(pairs, decoding, Replay()), decoding, lambda _, logprobs: -logprobs.sum() / count
-    )
-    return loss
-
-
-def _reveal_canvas(solution: list[int], block_size: int, rng: random.Random) -> Completion:
-    """Block after block, each in a random order, with steps that begin at random places in that order."""
-    tokens = solution + solution[-1:] * (-len(solution) % block_size)
-    starts = range(0, len(tokens), block_size)
-    turns = [start + turn for start in starts for turn in rng.sample(range(block_size), block_size)]
-    cuts = sorted(rng.sample(range(1, len(tokens)), min(_CANVAS_STEPS, len(tokens)) - 1))
-    return Completion(tokens=tokens, step_map=[bisect_right(cuts, turn) for turn in turns])
 
 
 def _exact_match(sampler: Policy, probe: Sequence[Solved], decoding: Decoding, world: World) -> float:

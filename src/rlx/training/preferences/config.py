@@ -1,12 +1,38 @@
-"""Settings of preference training."""
+"""Settings of preference training. docs/preferences.md has the formulas."""
 
+import math
 from dataclasses import dataclass, field
+
+from rlx.errors import require, require_choice
+
+COMPARATORS = ("none", "current", "history", "model")
+SELECTIONS = ("reward_gap", "comparator_reward", "random", "all")
+REPLAYS = ("current", "nearest_k", "all_history", "lambda_decay")
+
+
+def _require_counts(cfg: object, key: str, names: list[str]) -> None:
+    for name in names:
+        value = getattr(cfg, name)
+        require(value is None or value >= 1, f"{key}.{name}", value, "at least 1")
 
 
 @dataclass(kw_only=True)
 class RewardModelConfig:
     # The hub id or folder that it starts from. None takes the last agent's starting model.
     path: str | None = None
+    # Train only the head.
+    freeze_backbone: bool = False
+    # AdamW's rate. Its other settings are the policy's.
+    lr: float = 1e-5
+    # Pairs in one optimiser step, over all ranks.
+    batch_size: int = 1
+    # How often it goes through the pairs.
+    passes: int = 1
+
+    def check(self, key: str) -> None:
+        require(self.path != "", f"{key}.path", self.path, "a hub id, a folder or null")
+        require(0 < self.lr < math.inf, f"{key}.lr", self.lr, "a finite number above 0")
+        _require_counts(self, key, ["batch_size", "passes"])
 
 
 @dataclass(kw_only=True)
@@ -15,6 +41,10 @@ class PreferenceConfig:
     source: str = "rewards"
     # Candidates that are sampled for each task.
     candidates: int = 80
+    # Which of a task's pairs are kept: the largest `reward_gap` or `comparator_reward`, `random`, or `all`.
+    selection: str = "reward_gap"
+    # How many of them. None goes with `all`.
+    pairs_per_task: int | None = 16
     # Epochs between collections of pairs. None collects once, before the first epoch.
     every: int | None = None
     # What each candidate is compared with: `none` (each other), or a `current`, `history` or other `model`.
@@ -27,10 +57,47 @@ class PreferenceConfig:
     replay: str = "current"
     # The k of nearest_k.
     replay_k: int = 2
+    # Under lambda_decay, a collection weighs this much beside the next newer one.
+    replay_lambda: float = 0.8
+    # Pairs that are drawn, unless replay is `current`. None: as many as the newest collection with any has.
+    replay_size: int | None = None
+    # DPO's beta, which scales the margin.
+    beta: float = 0.1
+    # Whether DPO's margin is taken relative to that of the frozen starting model.
+    reference: bool = True
     reward_model: RewardModelConfig = field(default_factory=RewardModelConfig)
 
     def check(self, key: str) -> None:
-        pass
+        def demand(name: str, holds: object, expected: str) -> None:
+            require(holds, f"{key}.{name}", getattr(self, name), expected)
+
+        require_choice(f"{key}.source", self.source, ("rewards", "dataset"))
+        require_choice(f"{key}.selection", self.selection, SELECTIONS)
+        require_choice(f"{key}.comparator", self.comparator, COMPARATORS)
+        require_choice(f"{key}.replay", self.replay, REPLAYS)
+        counts = ["candidates", "pairs_per_task", "every", "history", "replay_k", "replay_size"]
+        _require_counts(self, key, counts)
+        demand("beta", 0 < self.beta < math.inf, "a finite number above 0")
+        demand("replay_lambda", 0 <= self.replay_lambda <= 1, "between 0 and 1")
+        if self.selection == "all":
+            demand("pairs_per_task", self.pairs_per_task is None, "null when the selection is all")
+        else:
+            demand("pairs_per_task", self.pairs_per_task, "a number, unless the selection is all")
+        if self.comparator == "none":
+            demand("candidates", self.candidates >= 2, "at least 2, unless there is a comparator")
+            demand("selection", self.selection != "comparator_reward", "another, unless there is a comparator")
+        if self.comparator == "model":
+            given = self.comparator_paths and all(self.comparator_paths)
+            demand("comparator_paths", given, "a list of hub ids or folders, for the model comparator")
+        else:
+            demand("comparator_paths", not self.comparator_paths, "empty, unless the comparator is model")
+        if self.comparator != "history":
+            demand("history", self.history == 1, "1, unless the comparator is history")
+        if self.replay == "current":
+            demand("replay_size", self.replay_size is None, "null when replay is current, which takes all")
+        if self.source == "dataset":
+            demand("comparator", self.comparator == "none", "none when the pairs come from the dataset")
+        self.reward_model.check(f"{key}.reward_model")
 
     def replayed(self, collections: int) -> int:
         """How many of the latest collections an epoch may draw from."""
