@@ -85,7 +85,9 @@ class PreferenceConfig:
             demand("pairs_per_task", self.pairs_per_task, "a number, unless the selection is all")
         if self.comparator == "none":
             demand("candidates", self.candidates >= 2, "at least 2, unless there is a comparator")
-            demand("selection", self.selection != "comparator_reward", "another, unless there is a comparator")
+            demand(
+                "selection", self.selection != "comparator_reward", "another, unless there is a comparator"
+            )
         if self.comparator == "model":
             given = self.comparator_paths and all(self.comparator_paths)
             demand("comparator_paths", given, "a list of hub ids or folders, for the model comparator")

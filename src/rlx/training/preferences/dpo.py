@@ -1,0 +1,88 @@
+"""Direct preference optimisation, for one agent (DPO) or a team (MADPO) of any families."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rlx.errors import RlxError
+from rlx.models.checkpoint import Checkpoint
+from rlx.models.traces import Replay
+from rlx.sampling.decoding import Decoding
+from rlx.seeds import derive_seed
+from rlx.training.batching import split_evenly
+from rlx.training.epoch import Progress
+from rlx.training.preferences.pairs import Choice, Pair
+from rlx.training.preferences.ranking import Learner, Response, learn_ranking
+from rlx.training.reveal import fill_last_block, random_steps
+from rlx.training.scorer import Scorer
+from rlx.training.trainer import Trainer
+from rlx.trajectory import Completion
+
+
+def prefer(
+    trainers: Sequence[Trainer],
+    pairs: Sequence[Pair],
+    decodings: Sequence[Decoding],
+    *,
+    seed: int,
+    references: Sequence[Scorer] | None,
+    resume: dict[str, Any] | None = None,
+) -> Iterator[Progress]:
+    """Collective. One epoch, which uses each pair once. With no pairs it yields once and changes nothing.
+
+    `references` are the agents' frozen starting models, given exactly if `preferences.reference` is set.
+    """
+    cfg = trainers[0].cfg
+    if cfg.preferences.reference != (references is not None):
+        raise ValueError("Reference models must be given if, and only if, preferences.reference is set.")
+    if sizes := {len(pair.choices) for pair in pairs} - {len(trainers)}:
+        raise RlxError(
+            f"A pair has responses for {sizes.pop()} agents, and there are {len(trainers)}. "
+            "Pairs from a dataset are for one agent: use trainer=dpo."
+        )
+    frozen: Sequence[Scorer | None] = references or [None] * len(trainers)
+    learners = [
+        _learner(*own, [pair.choices[agent] for pair in pairs], derive_seed(seed, "masks", agent))
+        for agent, own in enumerate(zip(trainers, decodings, frozen, strict=True))
+    ]
+    order = random.Random(derive_seed(seed, "batches")).sample(range(len(pairs)), len(pairs))
+    batches = split_evenly(order, min(cfg.steps_per_epoch, len(pairs)))
+    return learn_ranking(learners, batches, cfg.preferences.beta, resume)
+
+
+def _learner(
+    trainer: Trainer, decoding: Decoding, reference: Scorer | None, choices: Sequence[Choice], seed: int
+) -> Learner:
+    if trainer.cfg.preferences.source == "dataset":
+        # Nothing was sampled, so the sampling temperature has no bearing on these texts.
+        decoding = replace(decoding, temperature=1.0)
+    # A sampler commits its surest tokens first, so a trace outscores a random order whatever the text.
+    as_given = trainer.checkpoint.family == "autoregressive" or all(
+        choice.winner.step_map and choice.loser.step_map for choice in choices
+    )
+
+    def sides(number: int) -> tuple[Response, Response]:
+        choice = choices[number]
+        winner, loser = choice.winner, choice.loser
+        if not as_given:
+            winner, loser = _in_one_order(choice, trainer.checkpoint, decoding, derive_seed(seed, number))
+        return (choice.prompt_ids, winner), (choice.prompt_ids, loser)
+
+    # Without post_num, which could leave out the stop token.
+    replay = Replay(shrink=trainer.cfg.shrink if as_given else 1)
+    return Learner(trainer=trainer, decoding=decoding, replay=replay, sides=sides, reference=reference)
+
+
+def _in_one_order(choice: Choice, checkpoint: Checkpoint, decoding: Decoding, seed: int) -> list[Completion]:
+    """The winner and the loser, with each position revealed at the same random step in both."""
+    family, stop_ids = checkpoint.family, checkpoint.stop_ids(decoding)
+    texts = [
+        # What was cut off has no known continuation, so the rest of its block stays masked.
+        fill_last_block(family, choice.prompt_ids, tokens, decoding.block_size)
+        if tokens and tokens[-1] in stop_ids
+        else tokens
+        for tokens in (choice.winner.tokens, choice.loser.tokens)
+    ]
+    steps = random_steps(family, max(map(len, texts)), decoding.block_size, random.Random(seed))
+    return [Completion(tokens=tokens, step_map=steps[: len(tokens)]) for tokens in texts]
