@@ -1,6 +1,6 @@
 """A model that generates completions and scores them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -31,10 +31,12 @@ class Policy:
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
         """One completion for each prompt, whose random numbers come from its own seed alone.
 
         At most `concurrency` sequences are in flight, and fewer if a GPU has no room for their cache.
+        Once `interrupted` is true, unfinished completions are returned as far as their last whole block.
         """
         self._check(prompts, decoding)
         require(concurrency >= 1, "concurrency", concurrency, "at least 1")
@@ -45,7 +47,7 @@ class Policy:
         drafts = [
             self._family.draft(prompt, decoding, seed) for prompt, seed in zip(prompts, seeds, strict=True)
         ]
-        complete(self.network, drafts, decoding, self._family.draw, concurrency)
+        complete(self.network, drafts, decoding, self._family.draw, concurrency, interrupted)
         return [draft.completion() for draft in drafts]
 
     def logprobs(

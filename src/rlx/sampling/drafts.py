@@ -47,17 +47,21 @@ class Draft(ABC):
         """Take one step, given a candidate for each of `wanted`."""
 
     def completion(self) -> Completion:
+        """Of an unfinished draft, its whole blocks."""
         tokens = self.tokens[self._prompt_length :]
-        logprobs, steps = zip(*(self._history[position] for position in sorted(self._history)), strict=True)
+        if len(self._history) < len(tokens):
+            tokens = tokens[: -self.block_size]
+        history = [self._history[self._prompt_length + index] for index in range(len(tokens))]
+        logprobs, steps = [logprob for logprob, _ in history], [step for _, step in history]
         stop = next((index for index, token in enumerate(tokens) if token in self._stop_ids), None)
         end = len(tokens) if stop is None else stop + 1
         return Completion(
             tokens=tokens[:end],
-            logprobs=list(logprobs[:end]),
-            step_map=list(steps[:end]),
+            logprobs=logprobs[:end],
+            step_map=steps[:end],
             stop_reason="length" if stop is None else "stop",
             tail_tokens=tokens[end:],
-            tail_step_map=list(steps[end:]),
+            tail_step_map=steps[end:],
         )
 
     def _commit(self, candidates: Sequence[Candidate], chosen: Sequence[int]) -> None:

@@ -23,9 +23,14 @@ Draw = Callable[[Tensor, Tensor, Decoding], list[Candidate]]
 
 @torch.inference_mode()
 def complete(
-    network: Network, drafts: Sequence[Draft], decoding: Decoding, draw: Draw, concurrency: int
+    network: Network,
+    drafts: Sequence[Draft],
+    decoding: Decoding,
+    draw: Draw,
+    concurrency: int,
+    interrupted: Callable[[], bool] = lambda: False,
 ) -> None:
-    """Decode every draft to its end."""
+    """Decode every draft to its end, or until `interrupted`, which is asked before each step."""
     if not drafts:
         return
     length = max(draft.limit for draft in drafts)
@@ -34,7 +39,7 @@ def complete(
     waiting = deque(drafts)
     # running[i] is in slot i.
     running: list[Draft] = []
-    while waiting or running:
+    while (waiting or running) and not interrupted():
         _refill(cache, running, waiting)
         windows = [Window(slot, draft.cached, draft.window()) for slot, draft in enumerate(running)]
         for batch in _by_width(windows) if block_size is None else [windows]:

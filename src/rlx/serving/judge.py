@@ -16,7 +16,7 @@ from rlx.serving.sampler import open_sampler
 
 class Judge(Protocol):
     def ask(self, questions: Sequence[str], seeds: Sequence[int]) -> list[str | None]:
-        """One reply for each question, or None where it is too long for the judge or the reply is withheld."""
+        """One reply for each question, or None if it is too long for the judge or the reply is withheld."""
 
     def rest(self) -> None:
         """Give up the GPU's memory until the next question."""

@@ -1,6 +1,6 @@
 """rlx's own sampler, for every family, in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -37,8 +37,11 @@ class NativeSampler:
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
-        return self.policy.generate(prompts, decoding, seeds=seeds, concurrency=concurrency)
+        return self.policy.generate(
+            prompts, decoding, seeds=seeds, concurrency=concurrency, interrupted=interrupted
+        )
 
     def load(self, weights: Path) -> None:
         # Let go of the old copy first, so that the device never holds two.

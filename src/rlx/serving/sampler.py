@@ -3,7 +3,7 @@
 import shlex
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -32,6 +32,7 @@ class Sampler(Protocol):
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
         """As `Policy.generate`."""
 
