@@ -9,7 +9,7 @@ from rlx import Decoding, load_policy
 @pytest.mark.parametrize("architecture", ["llama", "sdar", "Dream", "llada"])
 def test_an_interrupted_completion_is_the_whole_blocks_drawn_so_far(tmp_path, architecture):
     policy = load_policy(lively_model(tmp_path, architecture))
-    prompts, decoding = random_prompts([3, 4, 9, 6, 5]), Decoding(max_new_tokens=12, stop_ids=STOPS)
+    prompts, decoding = random_prompts([3, 4, 9, 6, 5]), Decoding(max_new_tokens=12, stop_ids=STOPS[:8])
     whole = policy.generate(prompts, decoding, concurrency=4)
     steps = count()
     parts = policy.generate(prompts, decoding, concurrency=4, interrupted=lambda: next(steps) == 6)
