@@ -27,10 +27,11 @@ def test_every_dataset_serves_alone_and_as_an_evaluation_set(data, name):
     columns = {"test_list": ["assert f() == 1"]} if is_code else {"ground_truth_answer": "1"}
     path = data.write("a.json", json.dumps([{"question": f"Q{n}", **columns} for n in range(20)]))
     alone = data.export(path, name).summary
-    assert (alone.train, alone.eval, alone.overlap) == (18, 2, 0)
+    is_sliced = name == "coophumaneval"
+    assert (alone.train, alone.eval, alone.overlap) == ((4, 16, 0) if is_sliced else (18, 2, 0))
     assert alone.fields == ["tests" if is_code else "answer"]
     paired = data.export(data.write("b.jsonl", data.sums(5)), evaluate_on=data.config(path, name)).summary
-    assert (paired.train, paired.eval) == (5, 20)
+    assert (paired.train, paired.eval) == (5, 16 if is_sliced else 20)
     assert list(paired.digests) == ["dataset.path", "eval.dataset.path"]
 
 

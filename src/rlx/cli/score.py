@@ -112,8 +112,7 @@ def _key(task_id: str | int | float) -> str:
 
 def _attempt(task: Task, completion: str) -> Attempt:
     """With no model there is no chat template and no tokenizer."""
-    prompt = "\n\n".join(message["content"] for message in task.messages)
-    return Attempt(task, prompt, completion, prompt_ids=[], completion_ids=[], truncated=False)
+    return Attempt(task, task.question, completion, prompt_ids=[], completion_ids=[], truncated=False)
 
 
 def _summary(lines: list[_Line], grades: list[Grade]) -> list[str]:

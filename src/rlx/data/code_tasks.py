@@ -1,7 +1,6 @@
 """The tests of a programming task, and what its question must show of them."""
 
 import ast
-import builtins
 import math
 import re
 from dataclasses import replace
@@ -48,7 +47,7 @@ def shown_question(question: str, prefix: str, tests: CodeTests, cells: Cells, s
         question = f"{question.rstrip()}\n\nStart from this code:\n{fenced(starter)}"
     if tests.inputs:
         return question
-    name = tests.entry_point or _tested_function(tests.asserts[0])
+    name = tests.function
     if name is None or re.search(rf"\b{re.escape(name)}[(`]", prefix + question):
         return question
     # Showing every rewarded assert would let a lookup table pass.
@@ -178,15 +177,3 @@ def _time_limit(cells: Cells) -> float | None:
     if not 0 < seconds < math.inf:
         raise BadRow(problem)
     return seconds
-
-
-def _tested_function(test: str) -> str | None:
-    """The outermost function that `test` calls and neither defines nor gets from Python."""
-    nodes = list(ast.walk(parse_python(test)))
-    if any(isinstance(node, ast.FunctionDef) for node in nodes):
-        return None
-    called = [
-        node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    ]
-    # A task may redefine a builtin, such as `sum`.
-    return next((name for name in called if not hasattr(builtins, name)), called[-1] if called else None)

@@ -21,6 +21,8 @@ USUAL_NAMES = {
         *("gold_answer", "gold", "correct_answer", "expected_answer", "reference_answer", "target", "label"),
     ),
     "solution": ("solution", "canonical_solution", "code", "completion", "response", "output"),
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
     "tests": ("test_list", "tests", "test", "test_cases", "unit_tests", "input_output", "test_input"),
     "test_output": ("test_output",),
     "entry_point": ("entry_point",),

@@ -56,6 +56,10 @@ class ColumnsConfig:
     question: str | None = None
     answer: str | None = None
     solution: str | None = None
+    # The better reply of a preference pair, as text or chat messages.
+    chosen: str | None = None
+    # The worse one.
+    rejected: str | None = None
     # Asserts, a `check` function, or standard inputs.
     tests: str | None = None
     # What those inputs should print, where that has a column of its own.
@@ -121,7 +125,7 @@ class DatasetConfig:
         return self.name == "toy"
 
     def check(self, key: str) -> None:
-        """Refuse impossible values. `key` is this config's place: `dataset` or `eval.dataset`."""
+        """Refuse impossible values. `key` is this config's place, such as `eval.dataset`."""
         if self.generated:
             self._check_toy(key)
         else:

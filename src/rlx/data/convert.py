@@ -9,6 +9,7 @@ from rlx.data.code_tasks import code_solution, read_tests, shown_question
 from rlx.data.columns import USUAL_NAMES, BadRow, Cells, Columns, brief, is_blank, plain_name
 from rlx.data.config import DatasetConfig
 from rlx.data.layout import usual_split
+from rlx.data.pairs import Pair, Turns, read_pair
 from rlx.data.records import Row
 from rlx.data.task import CodeTests, Kind, Task
 
@@ -37,7 +38,8 @@ class Converter:
 
     def read(self, row: Row, position: int) -> Reading:
         cells = self._columns.cells(row)
-        messages, reply = self._conversation(cells, row)
+        pair = read_pair(cells, self._key)
+        messages, reply = self._conversation(cells, row) if pair is None else self._before(pair, cells, row)
         question = "\n".join(turn["content"] for turn in messages if turn["role"] == "user")
         prefix = cells.text("prefix")
         solution = reply
@@ -61,11 +63,28 @@ class Converter:
             answer=answer,
             tests=tests,
             solution=solution,
+            chosen=pair.chosen if pair else None,
+            rejected=pair.rejected if pair else None,
             row=row,
         )
         return Reading(task, question, cells.names, self._split(cells, task.id))
 
-    def _conversation(self, cells: Cells, row: Row) -> tuple[list[dict[str, str]], str | None]:
+    def _before(self, pair: Pair, cells: Cells, row: Row) -> tuple[Turns, str | None]:
+        """The turns that a pair replies to."""
+        _require_characters(pair.chosen, cells.names["chosen"])
+        _require_characters(pair.rejected, cells.names["rejected"])
+        if not pair.prompt:
+            return self._conversation(cells, row)
+        # A question column mostly repeats the pair's own turns. A chat there may also lead up to them.
+        earlier = chat_turns(cells.values.get("question"), cells.names.get("question", "")) or []
+        is_repeated = (
+            all(turn in earlier for turn in pair.prompt[-1:]) or earlier == pair.prompt[: len(earlier)]
+        )
+        cells.names["question"] = cells.names["chosen"]
+        cells.values["question"] = pair.prompt if is_repeated else earlier + pair.prompt
+        return self._conversation(cells, row)
+
+    def _conversation(self, cells: Cells, row: Row) -> tuple[Turns, str | None]:
         """The turns that the model is given, and the reply that followed them in the row."""
         if "question" not in cells.names:
             raise BadRow(

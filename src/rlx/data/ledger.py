@@ -26,10 +26,10 @@ class Ledger:
         notes = self._execute("SELECT note FROM entries WHERE key = ? ORDER BY rowid LIMIT 2", repeat)
         return [note for (note,) in notes]
 
-    def count_shared(self, note: bytes) -> int:
-        """How many entries with `note` have a key that was also added with another note."""
-        shared = "SELECT sum(note = :note) AS n FROM entries GROUP BY key HAVING n < count(*)"
-        return self._execute(f"SELECT coalesce(sum(n), 0) FROM ({shared})", {"note": note}).fetchone()[0]
+    def count_shared(self, note: bytes, other: bytes) -> int:
+        """How many entries with `note` have a key that was also added with `other`."""
+        shared = "SELECT sum(note = ?) AS n FROM entries GROUP BY key HAVING max(note = ?)"
+        return self._execute(f"SELECT coalesce(sum(n), 0) FROM ({shared})", (note, other)).fetchone()[0]
 
 
 @contextmanager

@@ -20,7 +20,7 @@ _FIRST_SPLITS = ("test", "validation", "train")
 @dataclass(frozen=True)
 class Source:
     cfg: DatasetConfig
-    # `dataset` or `eval.dataset`, for messages.
+    # Its place in the settings, such as `eval.dataset`, for messages.
     key: str
     # Each split's files, by names that `fetch` turns into local paths.
     files: Splits = field(default_factory=dict)

@@ -14,7 +14,9 @@ from typing import IO, NamedTuple
 from rlx.data.convert import Reading
 from rlx.data.task import CodeTests, Task
 
-FIELDS = ("answer", "tests", "solution")
+# Evaluation does not read these.
+TRAINING_FIELDS = ("solution", "chosen", "rejected")
+FIELDS = ("answer", "tests", *TRAINING_FIELDS)
 
 
 class Entry(NamedTuple):

@@ -1,10 +1,10 @@
 """Task tables: written once from any source, then read by jobs that need neither it nor a network."""
 
+import re
 from array import array
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -15,10 +15,10 @@ import pyarrow.parquet as pq
 from rlx.data.config import DatasetConfig
 from rlx.data.ledger import Ledger, open_ledger
 from rlx.data.selection import Part, Role, select
-from rlx.data.source import open_source
-from rlx.data.spool import FIELDS, batches, decode_task
+from rlx.data.source import Source, open_source
+from rlx.data.spool import FIELDS, TRAINING_FIELDS, batches, decode_task
 from rlx.data.task import Task
-from rlx.errors import RlxError
+from rlx.errors import RlxError, require
 
 # One JSON text a task, because the source's own columns may change type from row to row.
 _SCHEMA = pa.schema([("task", pa.large_string())])
@@ -27,13 +27,27 @@ _GROUP_BYTES = 1 << 18
 
 
 @dataclass(frozen=True, kw_only=True)
+class SetSummary:
+    """One evaluation set."""
+
+    count: int
+    # Its tasks whose question is also in training.
+    overlap: int
+    kinds: list[str]
+    # `answer` and `tests` if each of its tasks has them.
+    fields: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataSummary:
     train: int
     eval: int
     # Evaluation tasks whose question is also in training.
     overlap: int
+    # The further evaluation sets, by name. What follows covers them too.
+    more: dict[str, SetSummary]
     kinds: list[str]
-    # `answer` and `tests` if every task has them, and `solution` if every training task has one.
+    # `answer` and `tests` if all tasks have them; `solution`, `chosen` and `rejected` if all in training do.
     fields: list[str]
     # A setting such as `dataset.path` -> the hash of its local data.
     digests: dict[str, str]
@@ -43,55 +57,80 @@ class DataSummary:
     notes: list[str]
 
 
-def export_tasks(dataset: DatasetConfig, eval_dataset: DatasetConfig | None, folder: Path) -> DataSummary:
-    """Fetch or read the data, check every row, and write `train.parquet` and `eval.parquet` in `folder`."""
-    sources = [open_source(dataset, "dataset")]
-    roles: list[list[Role]] = [["train", "eval"]]
+def export_tasks(
+    dataset: DatasetConfig,
+    eval_dataset: DatasetConfig | None,
+    folder: Path,
+    more: Mapping[str, DatasetConfig] = {},
+) -> DataSummary:
+    """Fetch or read the data, check every row, and write the tables in `folder`: `train.parquet`,
+    `eval.parquet`, and `eval-<name>.parquet` for each of `more`."""
+    main = open_source(dataset, "dataset")
+    # Each source, and the table that each of its roles fills.
+    sources: list[tuple[Source, dict[Role, str]]] = [(main, {"train": "train", "eval": "eval"})]
     if eval_dataset is not None:
-        sources.append(open_source(eval_dataset, "eval.dataset"))
-        roles = [["train"], ["eval"]]
+        sources = [(main, {"train": "train"}), (open_source(eval_dataset, "eval.dataset"), {"eval": "eval"})]
+    for name, cfg in more.items():
+        require(re.fullmatch(r"[\w-]+", name), "eval.datasets", name, "a name of letters, digits, - and _")
+        sources.append((open_source(cfg, f"eval.datasets.{name}"), {"eval": f"eval-{name}"}))
     folder.mkdir(parents=True, exist_ok=True)
-    parts: dict[Role, Part] = {}
+    tallies: dict[str, _Tally] = {}
     notes: list[str] = []
-    with ExitStack() as stack:
-        for source, source_roles in zip(sources, roles, strict=True):
-            source_parts, source_notes = stack.enter_context(select(source, source_roles, folder))
-            parts |= source_parts
-            notes += source_notes
-        questions = stack.enter_context(open_ledger())
-        train = _write(parts["train"], folder, "train", questions)
-        evaluation = _write(parts["eval"], folder, "eval", questions)
-        overlap = questions.count_shared(b"eval")
-    notes.append(f"Training on {train.count:,} tasks: {parts['train'].description}.")
-    notes.append(f"Evaluating on {evaluation.count:,} tasks: {parts['eval'].description}.")
-    if overlap:
-        notes.append(
-            f"Overlap: {overlap:,} of the {evaluation.count:,} evaluation questions are also in training, "
-            "which may inflate accuracy."
-        )
-    shared_fields = train.fields & (evaluation.fields | {"solution"})
+    with open_ledger() as questions:
+        for source, tables in sources:
+            with select(source, list(tables), folder) as (parts, source_notes):
+                notes += source_notes
+                tallies |= {
+                    name: _write(parts[role], folder, name, questions) for role, name in tables.items()
+                }
+        train = tallies.pop("train")
+        sets = {
+            name: SetSummary(
+                count=tally.count,
+                overlap=questions.count_shared(name.encode(), b"train"),
+                kinds=sorted(tally.kinds),
+                fields=[each for each in FIELDS if each in tally.fields and each not in TRAINING_FIELDS],
+            )
+            for name, tally in tallies.items()
+        }
+    notes.append(f"Training on {train.count:,} tasks: {train.description}.")
+    for name, each in sets.items():
+        notes += _describe_evaluation(name, each, tallies[name].description)
+    shared_fields = train.fields.intersection(*([*each.fields, *TRAINING_FIELDS] for each in sets.values()))
     return DataSummary(
         train=train.count,
-        eval=evaluation.count,
-        overlap=overlap,
-        kinds=sorted(train.kinds | evaluation.kinds),
+        eval=sets["eval"].count,
+        overlap=sets["eval"].overlap,
+        more={name: sets[f"eval-{name}"] for name in more},
+        kinds=sorted(train.kinds.union(*(each.kinds for each in sets.values()))),
         fields=[name for name in FIELDS if name in shared_fields],
-        digests={f"{source.key}.path": digest for source in sources if (digest := source.digest())},
-        revisions={f"{source.key}.path": source.commit for source in sources if source.commit},
+        digests={f"{source.key}.path": digest for source, _ in sources if (digest := source.digest())},
+        revisions={f"{source.key}.path": source.commit for source, _ in sources if source.commit},
         notes=notes,
     )
 
 
+def _describe_evaluation(table: str, summary: SetSummary, description: str) -> Iterator[str]:
+    name = table.partition("-")[2]
+    yield f"Evaluating{name and f' {name}'} on {summary.count:,} tasks: {description}."
+    if summary.overlap:
+        yield (
+            f"Overlap: {summary.overlap:,} of the {summary.count:,} evaluation questions"
+            f"{name and f' of {name}'} are also in training, which may inflate accuracy."
+        )
+
+
 @dataclass
 class _Tally:
+    description: str
     count: int = 0
     kinds: set[str] = field(default_factory=set)
     fields: set[str] = field(default_factory=lambda: set(FIELDS))
 
 
-def _write(part: Part, folder: Path, role: Role, questions: Ledger) -> _Tally:
-    path = folder / f"{role}.parquet"
-    tally = _Tally()
+def _write(part: Part, folder: Path, name: str, questions: Ledger) -> _Tally:
+    path = folder / f"{name}.parquet"
+    tally = _Tally(part.description)
     with pq.ParquetWriter(
         path, _SCHEMA, compression="zstd", use_dictionary=False, write_statistics=False
     ) as writer:
@@ -100,7 +139,7 @@ def _write(part: Part, folder: Path, role: Role, questions: Ledger) -> _Tally:
                 pa.Table.from_arrays([_ascii_array([entry.encoded for entry in group])], schema=_SCHEMA)
             )
             for entry in group:
-                questions.add(entry.fingerprint, role.encode())
+                questions.add(entry.fingerprint, name.encode())
             tally.count += len(group)
             tally.kinds.update(entry.kind for entry in group)
             tally.fields.intersection_update(*{entry.fields for entry in group})

@@ -1,5 +1,8 @@
 """A task in the form that prompts and graders read, whatever file it came from."""
 
+import ast
+import builtins
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,6 +27,20 @@ class CodeTests:
     # Seconds for one test, where the dataset states a limit.
     time_limit: float | None = None
 
+    @property
+    def function(self) -> str | None:
+        """The name that `check` is given, or else the outermost that the first assert calls."""
+        if self.entry_point or not self.asserts:
+            return self.entry_point or None
+        # Published tests have escapes such as '\w' in plain strings.
+        with warnings.catch_warnings(action="ignore"):
+            nodes = list(ast.walk(ast.parse(self.asserts[0].strip())))
+        if any(isinstance(node, ast.FunctionDef) for node in nodes):
+            return None
+        called = [n.func.id for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)]
+        # A task may redefine a builtin, such as `sum`.
+        return next((name for name in called if not hasattr(builtins, name)), called[-1] if called else None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
@@ -37,5 +54,18 @@ class Task:
     tests: CodeTests | None = None
     # A completion that would be graded correct, for supervised training.
     solution: str | None = None
+    # A preference pair: the better and the worse reply.
+    chosen: str | None = None
+    rejected: str | None = None
     # The source row's own columns, for the user's reward function.
     row: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def question(self) -> str:
+        """All its turns as plain text."""
+        return "\n\n".join(turn["content"] for turn in self.messages)
+
+    @property
+    def entry_point(self) -> str | None:
+        """The function to write, where the tests name one."""
+        return self.tests.function if self.tests else None

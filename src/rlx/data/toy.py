@@ -13,7 +13,10 @@ def toy_rows(cfg: ToyConfig, split: str) -> Rows:
     bounds = (0, cfg.eval_tasks) if split == "test" else (cfg.eval_tasks, cfg.eval_tasks + cfg.train_tasks)
     for digits in islice(_distinct_numbers(cfg.digits), *bounds):
         ordered = "".join(sorted(digits))
-        yield f"toy task {digits}", {"question": f"{digits}=", "answer": ordered, "solution": ordered}
+        row = {"question": f"{digits}=", "answer": ordered, "solution": ordered}
+        # For a team whose members each write a half.
+        middle = (cfg.digits + 1) // 2
+        yield f"toy task {digits}", row | {"low": ordered[:middle], "high": ordered[middle:]}
 
 
 def _distinct_numbers(digits: int) -> Iterator[str]:

@@ -6,16 +6,38 @@ from rlx.data.task import Task
 
 
 @dataclass(frozen=True)
+class Member:
+    """One agent's part in a team's attempt."""
+
+    name: str
+    prompt: str
+    text: str
+    prompt_ids: list[int]
+    completion_ids: list[int]
+
+
+@dataclass(frozen=True)
 class Attempt:
+    """For a team, the prompt, text and ids are the last agent's."""
+
     task: Task
     prompt: str
     # What the policy generated, without the task's prefix.
     text: str
     prompt_ids: list[int]
     completion_ids: list[int]
-    # Whether it ran into the token limit.
+    # Whether it, or any member of the team, ran into the token limit.
     truncated: bool
+    # Every member in order, the last included. Empty for a lone agent.
+    team: tuple[Member, ...] = ()
+    # Set by the grader: the tests that feedback shows, in the task's order.
+    revealed: slice | None = None
 
     @property
     def completion(self) -> str:
         return self.task.prefix + self.text
+
+    @property
+    def completions(self) -> list[str]:
+        """Each agent's. The task's prefix starts only the last one's turn."""
+        return [*(member.text for member in self.team[:-1]), self.completion]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rlx.errors import RlxError, require, require_choice
 
-BUILT_IN = ("auto", "code", "math", "exact")
+BUILT_IN = ("auto", "code", "code_levels", "math", "exact")
 NAMES = (*BUILT_IN, "python")
 # These never change a reward, so a run's identity leaves them out.
 RESOURCE_KEYS = ("workers", "max_error_share", "sandbox.readable", "sandbox.allow_unisolated")
@@ -47,6 +47,23 @@ class SandboxConfig:
 
 
 @dataclass(kw_only=True)
+class ProcessConfig:
+    # A judge scores each chunk of a response, and those scores are trained on in place of the outcome.
+    enabled: bool = False
+    # Tokens in a chunk.
+    chunk_tokens: int = 200
+    # Replies sampled from the judge for each chunk. They count only if all agree.
+    verdicts: int = 3
+    # What the judge is asked to check: `prefix`, the response up to the chunk's end, or the `chunk` alone.
+    excerpt: str = "prefix"
+
+    def check(self, key: str) -> None:
+        require(self.chunk_tokens >= 1, f"{key}.chunk_tokens", self.chunk_tokens, "at least 1")
+        require(self.verdicts >= 1, f"{key}.verdicts", self.verdicts, "at least 1")
+        require_choice(f"{key}.excerpt", self.excerpt, ("prefix", "chunk"))
+
+
+@dataclass(kw_only=True)
 class RewardConfig:
     """reward = scale * (weight * main reward + the terms of `plus` - truncation penalty) + shift"""
 
@@ -60,12 +77,16 @@ class RewardConfig:
     plus: list[str] = field(default_factory=list)
     # Code earns the fraction of tests passed, instead of 1 for all of them and 0 otherwise.
     partial_credit: bool = False
+    # code_levels pays its bonuses only when every test passes, so that a correct program always ranks first.
+    bonus_needs_all_tests: bool = False
     # A completion is correct when the main reward, before any weight, is at least this.
     correct_at: float = 1.0
     scale: float = 1.0
     shift: float = 0.0
     # Taken from a completion that ran into the token limit.
     truncation_penalty: float = 0.0
+    # The sum is 0 for such a completion. Whether it is correct does not change.
+    zero_truncated: bool = False
     # Adds up to this much to a built-in main reward, by a hash of task and completion. For smoke tests.
     jitter: float = 0.0
     # Seconds for each term to grade one completion. Waiting for a worker or a CPU does not count.
@@ -75,6 +96,7 @@ class RewardConfig:
     # Worker processes. None: one for each CPU that this process may use.
     workers: int | None = None
     sandbox: SandboxConfig = field(default_factory=SandboxConfig)
+    process: ProcessConfig = field(default_factory=ProcessConfig)
 
     def check(self, key: str) -> None:
         require_choice(f"{key}.name", self.name, NAMES)
@@ -96,13 +118,16 @@ class RewardConfig:
         require(
             self.weight != 0 or self.plus, f"{key}.weight", self.weight, f"other than 0 without {key}.plus"
         )
-        if self.name != "python":
+        if self.name == "code_levels":
+            require(self.correct_at == 1, f"{key}.correct_at", self.correct_at, "1: all tests must pass")
+        elif self.name != "python":
             expected = "above 0 and at most 1, the range of a built-in reward"
             require(0 < self.correct_at <= 1, f"{key}.correct_at", self.correct_at, expected)
         require(0 < self.deadline < math.inf, f"{key}.deadline", self.deadline, "above 0")
         require(0 <= self.max_error_share <= 1, f"{key}.max_error_share", self.max_error_share, "from 0 to 1")
         require(self.workers is None or self.workers >= 1, f"{key}.workers", self.workers, "at least 1")
         self.sandbox.check(f"{key}.sandbox")
+        self.process.check(f"{key}.process")
 
     def terms(self) -> list[Term]:
         """The parts of the sum, the main reward first."""

@@ -37,7 +37,7 @@ class UserFunction:
             )
 
     def __call__(self, attempt: Attempt) -> float:
-        row = attempt.task.row
+        row = _row(attempt)
         four = (attempt.prompt, attempt.completion, attempt.prompt_ids, attempt.completion_ids)
         if self._fits_four and not self._asks_for_columns(row):
             value = self._function(*four, **self._accepted(_renamed(row, {*_ARGUMENTS, *self._slots})))
@@ -66,6 +66,17 @@ class UserFunction:
 
     def _accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in offered.items() if self._takes_any or name in self._named}
+
+
+def _row(attempt: Attempt) -> dict[str, Any]:
+    if not attempt.team:
+        return attempt.task.row
+    team = [
+        {"name": member.name}
+        | dict(zip(_ARGUMENTS, (member.prompt, text, member.prompt_ids, member.completion_ids), strict=True))
+        for member, text in zip(attempt.team, attempt.completions, strict=True)
+    ]
+    return _renamed(attempt.task.row, {"team"}) | {"team": team}
 
 
 def _loosely(name: str) -> str:

@@ -81,8 +81,11 @@ class Grader:
                 {"name": term.reward.rpartition(":")[2], "weight": term.weight, "reward": part.reward}
                 for term, part in zip(self._terms, parts, strict=True)
             ]
+        if attempt.truncated and cfg.zero_truncated:
+            total = 0.0
         if cfg.jitter and self._terms[0].is_built_in:
-            total += cfg.jitter * derive_seed("jitter", attempt.task.id, attempt.text) / 2**63
+            texts = [member.text for member in attempt.team] or [attempt.text]
+            total += cfg.jitter * derive_seed("jitter", attempt.task.id, *texts) / 2**63
         if attempt.truncated:
             total -= cfg.truncation_penalty
         return Grade(
