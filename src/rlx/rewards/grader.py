@@ -10,6 +10,7 @@ from rlx.data.task import Kind
 from rlx.errors import RlxError
 from rlx.rewards.attempt import Attempt
 from rlx.rewards.config import RewardConfig, Term
+from rlx.rewards.feedback import FeedbackConfig
 from rlx.rewards.pool import Job, Pool, Worker
 from rlx.rewards.worker import Setup
 from rlx.seeds import derive_seed
@@ -27,12 +28,14 @@ class Grader:
         self,
         cfg: RewardConfig,
         sources: Mapping[str, str],
+        feedback: FeedbackConfig | None = None,
         *,
         workers: int | None = None,
         hidden: Sequence[Path] = (),
         started: Sequence[Worker] = (),
     ) -> None:
         self._cfg, self._terms = cfg, cfg.terms()
+        self._feedback = feedback or FeedbackConfig()
         setup = Setup(cfg, dict(sources), [Path(path).absolute() for path in hidden])
         self._pool = Pool(setup, workers or cfg.workers or usable_cpus(), started)
 
