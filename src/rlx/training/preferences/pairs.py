@@ -1,5 +1,6 @@
 """Pairs of a better and a worse joint action: making them from rewards, and drawing them again later."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -80,7 +81,7 @@ def collect(
             meetings = list(combinations(own.values(), 2))
         else:
             meetings = [(own[joint], others[task][joint]) for joint in own if joint in others[task]]
-        meetings = [(one, other) for one, other in meetings if one.reward != other.reward]
+        meetings = [(one, other) for one, other in meetings if not _tied(one.reward, other.reward)]
         # This also breaks ties. With rewards of 0 and 1, the first winner would otherwise be in every pair.
         random.Random(derive_seed(seed, "pairs", task)).shuffle(meetings)
         if cfg.selection in ("reward_gap", "comparator_reward"):
@@ -116,6 +117,11 @@ def _graded(trajectories: Sequence[Trajectory]) -> dict[int, dict[int, _Action]]
         if grade.verdict != "grader_error":
             tasks[task][joint] = _Action(grade.reward, parts)
     return tasks
+
+
+def _tied(one: float, other: float) -> bool:
+    """Sums of the same parts in another order differ by rounding, which is no preference."""
+    return math.isclose(one, other, rel_tol=1e-9, abs_tol=1e-12)
 
 
 def _pair(own: _Action, other: _Action) -> Pair:
