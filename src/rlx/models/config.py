@@ -1,5 +1,6 @@
 """Settings of a model, and the architectures that rlx runs."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -64,9 +65,19 @@ class TinyConfig:
 class LoraConfig:
     # Train adapters of this rank instead of the weights. None trains the weights.
     rank: int | None = None
+    # The adapters' output is multiplied by alpha / rank. None is twice the rank.
+    alpha: float | None = None
+    # The layers that get adapters, such as [q_proj, v_proj]. None is every linear layer but the output head.
+    targets: list[str] | None = None
 
     def check(self, key: str) -> None:
         require(self.rank is None or self.rank >= 1, f"{key}.rank", self.rank, "at least 1, or null")
+        positive = self.alpha is None or 0 < self.alpha < math.inf
+        require(positive, f"{key}.alpha", self.alpha, "a finite number above 0, or null")
+        require(self.targets != [], f"{key}.targets", self.targets, "at least one layer's name, or null")
+        for name in ("alpha", "targets"):
+            value = getattr(self, name)
+            require(self.rank or value is None, f"{key}.{name}", value, f"null while {key}.rank is")
 
 
 @dataclass(kw_only=True)
@@ -122,15 +133,28 @@ class ModelConfig:
     prompt: PromptConfig = field(default_factory=PromptConfig)
     # The longest prompt that is used.
     max_prompt_tokens: int = 784
+    # Texts that become one special token each. New ones get embeddings near the mean.
+    special_tokens: list[str] = field(default_factory=list)
+    # Turn an autoregressive model into a block-diffusion one, for trainer=sft to train.
+    from_autoregressive: bool = False
 
     @property
     def family(self) -> Family:
-        return family_of(self.architecture)
+        return "block_diffusion" if self.from_autoregressive else family_of(self.architecture)
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the model must go through `adapt_model` before it is used."""
+        return bool(self.special_tokens) or self.from_autoregressive
 
     def check(self, key: str = "model") -> None:
         require(self.path != "", f"{key}.path", self.path, "a hub id, a folder or null")
         require_choice(f"{key}.architecture", self.architecture, ARCHITECTURES)
         require_choice(f"{key}.dtype", self.dtype, DTYPES)
         require(self.max_prompt_tokens >= 1, f"{key}.max_prompt_tokens", self.max_prompt_tokens, "at least 1")
+        spelt = all(isinstance(token, str) and token.strip() for token in self.special_tokens)
+        require(spelt, f"{key}.special_tokens", self.special_tokens, "a list of texts that are not blank")
+        fits = not self.from_autoregressive or family_of(self.architecture) == "autoregressive"
+        require(fits, f"{key}.from_autoregressive", True, "false for a diffusion model")
         self.tiny.check(f"{key}.tiny")
         self.prompt.check(f"{key}.prompt")

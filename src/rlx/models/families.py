@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlx.models.checkpoint import Checkpoint
 from rlx.models.layout import Layout, autoregressive_layout, canvas_layout, trace_layout
+from rlx.models.shifted import ShiftedBlockDraft, shift_reads
 from rlx.models.traces import Replay, Trace, block_traces, canvas_traces, whole_trace
 from rlx.sampling.canvas import CanvasDraft, DreamDraft, canvas_length
 from rlx.sampling.decoding import Decoding
@@ -67,6 +68,16 @@ class BlockDiffusion:
         return trace_layout(trace, decoding.block_size, self.mask_id)
 
 
+class ShiftedBlockDiffusion(BlockDiffusion):
+    """A converted autoregressive model."""
+
+    def draft(self, prompt: Sequence[int], decoding: Decoding, seed: int) -> Draft:
+        return ShiftedBlockDraft(prompt, decoding, seed, self.mask_id)
+
+    def layout(self, trace: Trace, decoding: Decoding) -> Layout:
+        return shift_reads(super().layout(trace, decoding))
+
+
 @dataclass(frozen=True)
 class FullAttention:
     """LLaDA and MMaDA."""
@@ -105,6 +116,8 @@ def family_for(checkpoint: Checkpoint) -> ModelFamily:
         return Autoregressive()
     # Every diffusion model pads with its end-of-text token.
     tokens = checkpoint.mask_id, frozenset(checkpoint.own_stop_ids)
+    if checkpoint.is_converted:
+        return ShiftedBlockDiffusion(*tokens)
     if checkpoint.family == "block_diffusion":
         return BlockDiffusion(*tokens)
     return Dream(*tokens) if checkpoint.model_type == "Dream" else FullAttention(*tokens)

@@ -88,6 +88,13 @@ def llama_name(name: str) -> str:
     return name
 
 
+def llada_layer(layer: str) -> str:
+    """LLaDA's name for a layer in one of Llama's blocks."""
+    _, _, block, part = layer.split(".", 3)
+    own = {stock: own for own, stock in _IN_A_BLOCK.items()}[part]
+    return f"model.transformer.blocks.{block}.{own}"
+
+
 def llada_names(layers: int) -> dict[str, str]:
     """LLaDA's tensor names, by Llama's."""
     parts = [*_TOP_LEVEL, *(f"blocks.{block}.{part}" for block in range(layers) for part in _IN_A_BLOCK)]

@@ -1,6 +1,7 @@
 """A stock transformers backbone whose attention the caller supplies, under an output head."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch.utils.checkpoint import checkpoint as recompute_in_backward
 from transformers import AutoConfig, AutoModel
 
 from rlx.errors import RlxError, require_choice
+from rlx.models.adapter import Adapter
 from rlx.models.attention import DELEGATED, Attend
 from rlx.models.checkpoint import HEAD, VALUE_HEAD, Checkpoint
 from rlx.models.config import ARCHITECTURES, DTYPES
+from rlx.models.lora import load_adapter
 
 EMBEDDING = "model.embed_tokens.weight"
 # The most logits that exist at once: 512 MB in float32.
@@ -64,6 +67,14 @@ class Backbone(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        self.adapter: Adapter | None = None
+
+    def backbone_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return self.model.named_modules(prefix="model")
+
+    def stock_name(self, name: str) -> str:
+        """What a stock causal model calls one of our modules or parameters."""
+        return name
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         output = self.model(
@@ -153,7 +164,7 @@ def load_network(
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     weights = {}
     for file, names in checkpoint.shards.items():
-        with safe_open(checkpoint.folder / file, "pt") as shard:
+        with safe_open(checkpoint.base / file, "pt") as shard:
             for name in filter(is_weight, names):
                 if scalar_head and checkpoint.parameter_name(name) == HEAD:
                     continue
@@ -167,7 +178,7 @@ def load_network(
     found = {name: weight.shape for name, weight in weights.items()}
     if wrong := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
         raise RlxError(
-            f"The weights in {checkpoint.folder} do not fit its config.json: {len(wrong)} tensors are "
+            f"The weights in {checkpoint.base} do not fit its config.json: {len(wrong)} tensors are "
             f"missing, unexpected or of another shape, such as {wrong[0]}. "
             "Fetch the model again, or correct the config."
         )
@@ -176,6 +187,8 @@ def load_network(
         network.lm_head.weight = network.model.embed_tokens.weight
     # Rotary frequencies are computed, not stored, and stay in float32.
     network.model.rotary_emb = type(network.model.rotary_emb)(network.model.config).to(device)
+    if checkpoint.adapter:
+        load_adapter(network, checkpoint)
     return network
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,17 +12,10 @@ from torch import Tensor
 
 from rlx.errors import RlxError
 from rlx.models import llada
-from rlx.models.checkpoint import (
-    COMPANIONS,
-    CONFIG,
-    HEAD,
-    INDEX,
-    VALUE_HEAD,
-    WEIGHTS,
-    Checkpoint,
-    json_bytes,
-    read_json,
-)
+from rlx.models.adapter import ADAPTER_WEIGHTS, describe, digest
+from rlx.models.checkpoint import HEAD, VALUE_HEAD, Checkpoint
+from rlx.models.files import CONFIG, INDEX, WEIGHTS, companions, json_bytes, read_json
+from rlx.models.lora import saved_names
 from rlx.models.network import is_weight
 from rlx.world import World
 
@@ -83,6 +77,28 @@ def _with_scalar_head(source: Checkpoint) -> dict[str, list[str]]:
     return shards
 
 
+class Writer(Protocol):
+    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
+        """Collective, as `weight` is, which fetches a parameter of the network by name."""
+
+
+def writer_for(source: Checkpoint, network: Any, dtype: torch.dtype) -> Writer:
+    """To be made before ZeRO-3 empties the network's parameters."""
+    if network.adapter:
+        return AdapterWriter(source, network)
+    return WeightsWriter(source, dtype, {name: each.numel() for name, each in network.state_dict().items()})
+
+
+class AdapterWriter:
+    def __init__(self, source: Checkpoint, network: Any) -> None:
+        self._names = saved_names(network, source)
+        self._describe = partial(describe, network.adapter, base=source.base, base_digest=digest(source.base))
+
+    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
+        tensors = {saved: partial(weight, name) for saved, name in self._names.items()}
+        write_together(folder, {ADAPTER_WEIGHTS: tensors, **self._describe(folder)}, world)
+
+
 class WeightsWriter:
     """Remembers all of a checkpoint but its weights, since its folder may be pruned while we train."""
 
@@ -90,8 +106,7 @@ class WeightsWriter:
         """`sizes` has the number of elements in each of the network's weights."""
         self._shards = _with_scalar_head(source) if VALUE_HEAD in sizes else source.shards
         self._parameter_name = source.parameter_name
-        companions = sorted({file for pattern in COMPANIONS for file in source.folder.glob(pattern)})
-        self._files = {file.name: file.read_bytes() for file in companions if file.is_file()}
+        self._files = companions(source.base)
         dtype_keys = [key for key in ("dtype", "torch_dtype") if key in source.config]
         # LLaDA's config is not in transformers' form, and gains no key.
         if not dtype_keys and source.model_type not in llada.MODEL_TYPES:
@@ -100,12 +115,12 @@ class WeightsWriter:
         self._files[CONFIG] = json_bytes(source.config | dict.fromkeys(dtype_keys, dtype_name))
         self._constants: dict[str, Tensor] = {}
         for file, names in source.shards.items():
-            with safe_open(source.folder / file, "pt") as shard:
+            with safe_open(source.base / file, "pt") as shard:
                 self._constants |= {
                     name: shard.get_tensor(name).clone() for name in names if not is_weight(name)
                 }
         if WEIGHTS not in source.shards:
-            index = read_json(source.folder / INDEX)
+            index = read_json(source.base / INDEX)
             elements = sum(
                 sizes[source.parameter_name(name)]
                 for names in self._shards.values()

@@ -5,17 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlx.errors import RlxError
-from rlx.models.checkpoint import (
-    COMPANIONS,
-    CONFIG,
-    INDEX,
-    WEIGHTS,
-    read_checkpoint,
-    read_config,
-    read_json,
-    weight_files,
-)
+from rlx.models.checkpoint import read_checkpoint, read_config
 from rlx.models.config import ModelConfig
+from rlx.models.files import COMPANIONS, CONFIG, INDEX, WEIGHTS, read_json, weight_files
 from rlx.models.tokenizer import require_tokenizer_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -35,13 +27,16 @@ def pin_model(cfg: ModelConfig) -> PinnedModel | None:
         return None
     folder, revision = locate(cfg.path, cfg.revision)
     checkpoint = read_checkpoint(folder)
-    if checkpoint.family != cfg.family:
+    if cfg.from_autoregressive:
+        if checkpoint.family != "autoregressive" and not checkpoint.is_converted:
+            raise RlxError(f"{cfg.path} is a diffusion model already. Choose the model= of its family.")
+    elif checkpoint.family != cfg.family:
         raise RlxError(
             f"{cfg.path} is of the {checkpoint.family} family, but model={cfg.name} is set up for the "
             f"{cfg.family} family. Choose a model= whose architecture is like {checkpoint.model_type}."
         )
-    require_tokenizer_files(folder)
-    if cfg.prompt.format == "chat_template" and not _has_chat_template(folder):
+    require_tokenizer_files(checkpoint.base)
+    if cfg.prompt.format == "chat_template" and not _has_chat_template(checkpoint.base):
         raise RlxError(f"{cfg.path} has no chat template. Set model.prompt.format to raw or chatml.")
     return PinnedModel(str(folder), revision, checkpoint.model_type)
 

@@ -8,8 +8,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rlx.models import llada
-from rlx.models.checkpoint import CONFIG, WEIGHTS, json_bytes
-from rlx.models.config import ARCHITECTURES, ModelConfig
+from rlx.models.config import ARCHITECTURES, ModelConfig, family_of
+from rlx.models.files import CONFIG, WEIGHTS, json_bytes
 from rlx.models.network import empty_network
 from rlx.models.saving import write_file
 
@@ -34,7 +34,7 @@ _WEIGHT_STD = 0.02
 def make_tiny_model(cfg: ModelConfig, folder: Path, seed: int) -> None:
     is_llada = cfg.architecture in llada.MODEL_TYPES
     special = _LLADA_SPECIAL if is_llada else _SPECIAL
-    stop = _TURN_END if cfg.family == "autoregressive" else _END
+    stop = _TURN_END if family_of(cfg.architecture) == "autoregressive" else _END
     config = _config(cfg, 256 + len(special), _IDS[stop])
     weights = _random_weights(config, seed)
     if is_llada:
@@ -74,9 +74,9 @@ def _config(cfg: ModelConfig, vocabulary: int, stop_id: int) -> dict[str, Any]:
         "eos_token_id": stop_id,
         "torch_dtype": "float32",
     }
-    if cfg.family != "autoregressive":
+    if family_of(cfg.architecture) != "autoregressive":
         config["mask_token_id"] = _IDS[_MASK]
-    if cfg.family == "full_attention":
+    if family_of(cfg.architecture) == "full_attention":
         config["pad_token_id"] = _IDS[_END]
     return config
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from rlx.errors import RlxError
-from rlx.models.checkpoint import read_json
+from rlx.models.adapter import base_of
+from rlx.models.files import read_json
 from rlx.trajectory import Completion
 
 # A transformers tokenizer. Naming its class here would import transformers.
@@ -19,7 +20,7 @@ def require_tokenizer_files(folder: Path) -> None:
 
 
 def load_tokenizer(folder: Path | str) -> Tokenizer:
-    folder = Path(folder)
+    folder = base_of(Path(folder))
     require_tokenizer_files(folder)
     # AutoTokenizer reads config.json, and wants to run the code that SDAR's, Dream's or LLaDA's names.
     if (folder / "tokenizer.json").exists():

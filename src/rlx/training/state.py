@@ -8,7 +8,7 @@ import torch
 from safetensors import safe_open
 
 from rlx.errors import RlxError
-from rlx.models.checkpoint import json_bytes, read_json, tensor_shapes
+from rlx.models.files import json_bytes, read_json, tensor_shapes
 from rlx.models.saving import LazyTensors, write_together
 from rlx.training.engine import MASTER, MOMENTS, Engine
 from rlx.world import World

@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from rlx.errors import RlxError
+from rlx.models import lora
 from rlx.models.policy import Policy
-from rlx.models.saving import WeightsWriter
+from rlx.models.saving import writer_for
 from rlx.sampling.decoding import Decoding
 from rlx.training import state
 from rlx.training.batching import Example
@@ -22,7 +24,7 @@ Loss = Callable[[Sequence[Example], Tensor], Tensor]
 
 
 class Trainer(Scorer):
-    """A scorer that learns. `freeze_backbone` trains a scalar head alone."""
+    """A scorer that learns. `freeze_backbone` trains a scalar head alone. `seed` draws new adapters."""
 
     def __init__(
         self,
@@ -33,11 +35,13 @@ class Trainer(Scorer):
         *,
         scalar_head: bool = False,
         freeze_backbone: bool = False,
+        seed: int = 0,
     ) -> None:
         if freeze_backbone and not scalar_head:
             raise ValueError("Only a model with a scalar head can train with a frozen backbone.")
         super().__init__(weights, cfg, world, dtype, scalar_head=scalar_head)
         self._has_masters = self._like.dtype != torch.float32
+        self._fit_adapter(seed)
         network = self._network.train()
         if freeze_backbone:
             network.model.requires_grad_(False)
@@ -46,8 +50,7 @@ class Trainer(Scorer):
             network.model.activation_checkpointing_enable({"use_reentrant": False})
         # Noted first, because ZeRO-3 empties the parameters.
         self._shapes = {name: parameter.shape for name, parameter in trainable(network).items()}
-        sizes = {name: tensor.numel() for name, tensor in network.state_dict().items()}
-        self._writer = WeightsWriter(self.checkpoint, self._like.dtype, sizes)
+        self._writer = writer_for(self.checkpoint, network, self._like.dtype)
         self._steps_taken = 0
         self._engine: Engine
         if world.size == 1:
@@ -57,6 +60,21 @@ class Trainer(Scorer):
 
             self._engine = ZeroEngine(network, cfg, world)
         self._forward = self._engine.forward
+
+    def _fit_adapter(self, seed: int) -> None:
+        """Go on with a folder's adapters, add new ones, or merge them to train the whole model."""
+        network, found = self._network, self.checkpoint.adapter
+        if self.cfg.lora.rank is None:
+            if found:
+                lora.merge_adapter(network)
+        elif not found:
+            adapter = lora.choose_adapter(network, self.checkpoint, self.cfg.lora)
+            lora.add_adapter(network, self.checkpoint, adapter, seed)
+        elif found != lora.choose_adapter(network, self.checkpoint, self.cfg.lora):
+            raise RlxError(
+                f"The adapters in {self.checkpoint.folder} have rank {found.rank} and alpha {found.alpha:g}, "
+                "on the layers in their config. Set trainer.lora to match, or start from the run's final/."
+            )
 
     def step(self, examples: Sequence[Example], decoding: Decoding, loss: Loss) -> tuple[float, float]:
         """One optimiser step on the sum of `loss`. Returns that sum and the gradient's norm."""
@@ -76,7 +94,7 @@ class Trainer(Scorer):
         return total, norm
 
     def save_weights(self, folder: Path) -> None:
-        """Whole weights, in the compute dtype and in the layout that the model came in."""
+        """Adapters alone, or whole weights in the layout that the model came in. In the compute dtype."""
         self._writer.write(folder, self._engine.weight, self.world)
 
     def save_state(self, folder: Path) -> None:
@@ -90,7 +108,13 @@ class Trainer(Scorer):
 
     @torch.no_grad()
     def copy_weights_to(self, policy: Policy | None) -> None:
-        """A rank that has no sampler takes part with None."""
+        """A rank that has no sampler takes part with None. The policy must have the same base model."""
+        adapter = self._network.adapter
+        if policy is not None and policy.network.adapter != adapter:
+            if adapter:
+                lora.add_adapter(policy.network, self.checkpoint, adapter)
+            else:
+                lora.merge_adapter(policy.network)
         for name in self._shapes:
             weight = self._engine.weight(name)
             if policy is not None:
