@@ -17,9 +17,9 @@ FULL_ATTENTION = ("Dream", "llada", "mmada")
 STOPS = list(range(20))
 
 
-def lively_model(folder, architecture="sdar", tied=False, layers=2):
+def lively_model(folder, architecture="sdar", tied=False, layers=2, hidden_size=32):
     """A tiny model with weights large enough that a wrong mask or position changes its output a lot."""
-    sizes = TinyConfig(hidden_size=32, layers=layers, mlp_size=50, heads=4, kv_heads=2)
+    sizes = TinyConfig(hidden_size=hidden_size, layers=layers, mlp_size=50, heads=4, kv_heads=2)
     make_tiny_model(ModelConfig(architecture=architecture, tiny=sizes), folder, seed=0)
     weights = load_file(folder / "model.safetensors")
     weights = {name: w.clone() if "norm" in name or "ln_f" in name else 10 * w for name, w in weights.items()}

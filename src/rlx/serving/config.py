@@ -2,7 +2,9 @@
 
 import math
 import re
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -48,6 +50,9 @@ class EngineConfig:
         require(0 < self.memory_share <= 1, f"{key}.memory_share", self.memory_share, "above 0 and at most 1")
         for name, value in self.options.items():
             require(name not in _OUR_OPTIONS, f"{key}.options.{name}", value, "left to rlx")
+
+    def interpreter(self, default: str | None = None) -> str:
+        return str(Path(self.python).expanduser()) if self.python else default or sys.executable
 
     def check_family(self, family: Family, key: str = "engine") -> None:
         if self.name == "vllm" and family != "autoregressive":

@@ -1,14 +1,15 @@
 """The two engines that sample, behind one interface. Importing this needs no torch."""
 
+import logging
 import shlex
 import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from rlx.errors import RlxError
+from rlx.models.checkpoint import read_checkpoint
 from rlx.models.config import Family
 from rlx.sampling.decoding import Decoding
 from rlx.serving.config import EngineConfig
@@ -16,6 +17,8 @@ from rlx.trajectory import Completion
 
 if TYPE_CHECKING:
     from rlx.models.policy import Policy
+
+log = logging.getLogger(__name__)
 
 _FIND_VLLM = "import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('vllm') else 3)"
 
@@ -52,15 +55,35 @@ def open_sampler(
 
     By default the sampler takes the current GPU, or under tensor parallelism those from it onwards.
     """
-    from rlx.serving.native import NativeSampler
+    import torch
 
-    return NativeSampler(weights, dtype, gpus)
+    from rlx.models.network import choose_device, choose_dtype
+    from rlx.serving.native import NativeSampler
+    from rlx.serving.vllm import VllmSampler
+
+    family = read_checkpoint(weights).family
+    engine.check_family(family)
+    device = choose_device()
+    if not uses_vllm(engine, family, gpus_present=device.type == "cuda"):
+        return NativeSampler(weights, dtype, gpus)
+    if device.type == "cuda":
+        gpus = gpus or range(device.index, device.index + engine.tensor_parallel)
+        if max(gpus) >= torch.cuda.device_count():
+            raise RlxError(
+                f"vLLM needs GPUs {list(gpus)}, but this process sees {torch.cuda.device_count()}. Lower "
+                "engine.tensor_parallel, or give each task all of its node's GPUs."
+            )
+    else:
+        gpus = []
+    log.info("Starting vLLM.")
+    precision = str(choose_dtype(dtype, device)).removeprefix("torch.")
+    return VllmSampler(weights, engine, precision, max_tokens, gpus)
 
 
 def uses_vllm(engine: EngineConfig, family: Family, gpus_present: bool) -> bool:
     if engine.name != "auto":
         return engine.name == "vllm"
-    return family == "autoregressive" and gpus_present and _has_vllm(vllm_python(engine))
+    return family == "autoregressive" and gpus_present and _has_vllm(engine.interpreter())
 
 
 def check_engine(
@@ -75,16 +98,12 @@ def check_engine(
     engine.check(key)
     engine.check_family(family, key)
     needed = engine.name == "vllm" or (engine.name == "auto" and engine.python and family == "autoregressive")
-    command = (*container, vllm_python(engine, python))
+    command = (*container, engine.interpreter(python))
     if needed and not _has_vllm(*command):
         raise RlxError(
             f"vLLM is not installed for {shlex.join(command)}. Install it in a virtual environment of its "
             f"own and give that one's interpreter as {key}.python, or set {key}.name=rlx."
         )
-
-
-def vllm_python(engine: EngineConfig, default: str | None = None) -> str:
-    return str(Path(engine.python).expanduser()) if engine.python else default or sys.executable
 
 
 @cache

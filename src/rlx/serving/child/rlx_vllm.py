@@ -1,0 +1,145 @@
+"""The process that holds vLLM. It imports nothing from rlx, which its interpreter need not have.
+
+It is alone in its folder, which is first on the path of this process and of vLLM's workers.
+"""
+
+import os
+import signal
+import sys
+import traceback
+from collections import deque
+from multiprocessing.connection import Connection
+from typing import Any
+
+
+class WorkerExtension:
+    """vLLM mixes this into each of its workers."""
+
+    rlx_temperature = 1.0
+
+    def rlx_set_up(self: Any, sigterm_ignored: bool) -> None:
+        # vLLM reports log-probabilities before temperature, or after top-k and top-p. With the temperature
+        # inside the model, the first kind is the one that the trainer computes.
+        def temper(module: Any, inputs: Any, logits: Any) -> Any:
+            if logits is None or self.rlx_temperature == 1:
+                return logits
+            return logits.float() / self.rlx_temperature
+
+        self.get_model().logits_processor.register_forward_hook(temper)
+        if sigterm_ignored:
+            # Slurm's warning reaches every process, and a worker's own handler would end it mid-stage.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+    def rlx_set_temperature(self, temperature: float) -> None:
+        self.rlx_temperature = temperature
+
+    def rlx_load(self: Any, weights: str) -> None:
+        self.reload_weights(weights_path=weights)
+        model = self.get_model()
+        if model.config.tie_word_embeddings:
+            # A tied head is in no file, so the reload skips it, and any packed copy of it stays as it was.
+            head = model.lm_head
+            head.weight.data.copy_(model.model.embed_tokens.weight.data)
+            head.quant_method.process_weights_after_loading(head)
+
+
+class Engine:
+    def __init__(self, link: Connection, arguments: dict[str, Any]) -> None:
+        sigterm_ignored = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
+        from vllm import LLM
+        from vllm.platforms import current_platform
+
+        self._link = link
+        self._llm = LLM(
+            **{"disable_log_stats": True} | arguments,
+            skip_tokenizer_init=True,
+            # Otherwise the checkpoint's generation_config.json would add its own filters and penalties.
+            generation_config="vllm",
+            logprobs_mode="raw_logprobs",
+            worker_extension_cls="rlx_vllm.WorkerExtension",
+            enable_sleep_mode=current_platform.is_sleep_mode_available(),
+        )
+        self._llm.collective_rpc("rlx_set_up", args=(sigterm_ignored,))
+        self._asleep: list[str] = []
+        self._requests = 0
+
+    def generate(
+        self, prompts: list[list[int]], seeds: list[int], concurrency: int, temperature: float, **filters: Any
+    ) -> list[tuple[list[int], list[float]]]:
+        """Each prompt's tokens and log-probabilities. Any message from the parent cuts it short."""
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self._wake("weights", "kv_cache")
+        # Cached keys may be those of older weights.
+        if not self._llm.reset_prefix_cache():
+            raise RuntimeError("vLLM could not empty its prefix cache")
+        self._llm.collective_rpc("rlx_set_temperature", args=(temperature or 1.0,))
+        engine = self._llm.llm_engine
+        results: list[tuple[list[int], list[float]]] = [([], []) for _ in prompts]
+        waiting, running = deque(range(len(prompts))), {}
+        while (waiting or running) and not self._link.poll():
+            while waiting and len(running) < concurrency:
+                index = waiting.popleft()
+                self._requests += 1
+                running[str(self._requests)] = results[index]
+                parameters = SamplingParams(
+                    temperature=1.0 if temperature else 0.0,
+                    seed=seeds[index],
+                    logprobs=0,
+                    # Only rlx's stop ids count.
+                    ignore_eos=True,
+                    detokenize=False,
+                    output_kind=RequestOutputKind.DELTA,
+                    **filters,
+                )
+                engine.add_request(str(self._requests), {"prompt_token_ids": prompts[index]}, parameters)
+            for output in engine.step():
+                (tokens, logprobs), (new,) = running[output.request_id], output.outputs
+                if new.finish_reason not in (None, "stop", "length"):
+                    raise RuntimeError(f"a request ended with {new.finish_reason!r}")
+                for token, scores in zip(new.token_ids, new.logprobs or [], strict=True):
+                    tokens.append(token)
+                    logprobs.append(scores[token].logprob)
+                if output.finished:
+                    del running[output.request_id]
+        engine.abort_request(list(running))
+        return results
+
+    def load(self, weights: str) -> None:
+        self._wake("weights")
+        self._llm.collective_rpc("rlx_load", args=(weights,))
+
+    def rest(self) -> None:
+        if "weights" not in self._asleep:
+            # vLLM cannot fall asleep again from half awake.
+            self._wake("kv_cache")
+            # Level 1 keeps the weights in the host's memory, since the next call need not bring new ones.
+            self._llm.sleep(level=1)
+            self._asleep = ["weights", "kv_cache"]
+
+    def _wake(self, *parts: str) -> None:
+        if tags := [part for part in parts if part in self._asleep]:
+            self._llm.wake_up(tags=tags)
+            self._asleep = [part for part in self._asleep if part not in tags]
+
+
+def serve(link: Connection) -> None:
+    engine = Engine(link, link.recv())
+    link.send({"result": None})
+    while True:
+        message = link.recv()
+        # An interruption has done its work by arriving.
+        if (call := message.pop("call")) != "interrupt":
+            link.send({"result": getattr(engine, call)(**message)})
+
+
+if __name__ == "__main__":
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    try:
+        serve(connection)
+    except Exception as error:
+        traceback.print_exc()
+        connection.send({"error": f"{type(error).__name__}: {error}"})
+    # Tearing vLLM down may hang. The parent kills what is left.
+    os._exit(1)
