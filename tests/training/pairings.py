@@ -4,10 +4,16 @@ import json
 
 import torch
 from models.specimens import random_prompts, read_files
-from training.epochs import DECODING, first_gradient
+from training.epochs import DECODING, first_gradient, settings
 
 from rlx import load_policy
+from rlx.models.tokenizer import load_tokenizer
+from rlx.training.preferences.dpo import prefer
 from rlx.training.preferences.pairs import Choice, Pair
+from rlx.training.preferences.reward_model import fit
+from rlx.training.scorer import Scorer
+from rlx.training.supervised import imitate
+from rlx.training.trainer import Trainer
 
 
 def sampled_pairs(folders, count):
@@ -46,7 +52,7 @@ def assert_gradient(trainer, model, folder, **more):
 def save_all(trainers, folder):
     for place, trainer in enumerate(trainers):
         for part, write in (("weights", trainer.save_weights), ("state", trainer.save_state)):
-            (folder / f"{place}/{part}").mkdir(parents=True)
+            (folder / f"{place}/{part}").mkdir(parents=True, exist_ok=True)
             write(folder / f"{place}/{part}")
     return [read_files(part) for part in sorted(folder.glob("*/*"))]
 
@@ -65,3 +71,21 @@ def assert_resumes_anywhere(folder, starts, new_trainer, run):
         *_, resumed = run(trainers, json.loads(snapshot))
         assert resumed.metrics == last.metrics
         assert save_all(trainers, folder / f"end{number}") == expected
+
+
+def learn_from_pairs(root, name, world):
+    """For test_zero.py: three ZeRO-3 models live at once, and some steps have fewer responses than ranks."""
+    starts = [root / "untied", root / "llada"]
+    pairs = sampled_pairs(starts, 3)
+    cfg = settings({"zero_stage": 3, "micro_batch_tokens": 60}, steps_per_epoch=2, max_grad_norm=0.5)
+    team = [Trainer(start, cfg, world, "float32") for start in starts]
+    references = [Scorer(start, cfg, world, "float32") for start in starts]
+    judge = Trainer(starts[0], cfg, world, "float32", scalar_head=True)
+    epochs = [
+        imitate(team[0], [([1, 2, first], [first, 0]) for first in range(30, 35)], DECODING, 0),
+        prefer(team, pairs, [DECODING] * 2, seed=0, references=references),
+        fit(judge, load_tokenizer(starts[0]), ["aux", "main"], pairs, cfg.preferences, seed=0),
+    ]
+    metrics = [list(epoch)[-1].metrics for epoch in epochs]
+    save_all([*team, judge], root / name)
+    return metrics

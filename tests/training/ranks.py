@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from training.epochs import DECODING, settings, train
+from training.pairings import learn_from_pairs
 
 from rlx import RlxError, load_policy
 from rlx.models.checkpoint import read_checkpoint
@@ -142,6 +143,7 @@ def main(root):
     alone = (root / "alone.snapshot").read_text()
     finish(root, "alone-untied-float32", "from-alone", alone, world, *CASES["zero3"])
     results["warm"] = imitate(root, "warm", world)
+    results["pairs"] = learn_from_pairs(root, "pairs", world)
     results["failures"] = [
         failures(root, world, CASES[name][2]) for name in ("zero1", "zero2-offload", "zero3")
     ]

@@ -14,6 +14,7 @@ from models.specimens import lively_model, read_files, read_weights
 from needs import ROOT
 from training import ranks
 from training.epochs import graded, read_state
+from training.pairings import learn_from_pairs
 
 from rlx.world import World
 
@@ -128,6 +129,16 @@ def test_warm_start_agrees_with_one_process(run):
     torch.testing.assert_close(
         read_weights(root / "warm"), read_weights(root / "warm-alone"), atol=2e-6, rtol=0
     )
+
+
+def test_a_team_and_its_reward_model_agree_with_one_process(run):
+    root, results, _ = run
+    for found, wanted in zip(
+        results[0]["pairs"], learn_from_pairs(root, "pairs-alone", World()), strict=True
+    ):
+        assert found == pytest.approx(wanted, rel=1e-4, abs=1e-5)
+    for model in "012":
+        assert_same_training(root / "pairs" / model, root / "pairs-alone" / model)
 
 
 def test_a_failure_on_one_rank_is_raised_on_all(run):
