@@ -3,8 +3,10 @@
 import json
 import textwrap
 import time
+from dataclasses import replace
 
 from rlx.data.task import CodeTests, Task
+from rlx.rewards.attempt import Member
 from rlx.rewards.config import RewardConfig
 from rlx.rewards.grader import Attempt, Grader
 from rlx.rewards.sources import read_sources
@@ -19,6 +21,14 @@ def attempt(text, *, kind="text", truncated=False, **task):
 def program(text, **tests):
     kind = "stdio" if "inputs" in tests else "function"
     return attempt(text, kind=kind, tests=CodeTests(**tests))
+
+
+def with_team(last, **helpers):
+    """`last` as the attempt of `main`, after each helper's text."""
+    texts = {**helpers, "main": last.text}
+    return replace(
+        last, team=tuple(Member(name, f"to {name}", text, [1], [2]) for name, text in texts.items())
+    )
 
 
 def per_test(grade, field="verdict"):

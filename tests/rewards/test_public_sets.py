@@ -6,11 +6,13 @@ from itertools import pairwise
 
 import pytest
 from needs import shared
-from rewards.helpers import attempt
+from rewards.helpers import attempt, with_team
 
 from rlx.data.config import DatasetConfig
 from rlx.data.loading import all_tasks
-from rlx.rewards.grader import Attempt
+from rlx.rewards.config import RewardConfig
+from rlx.rewards.feedback import FeedbackConfig
+from rlx.rewards.grader import Attempt, Grader
 
 
 def tasks(file):
@@ -43,6 +45,17 @@ def test_every_humaneval_reference_passes(grader, form):
     humaneval = tasks("HumanEval.jsonl.gz")
     assert len(humaneval) == 164
     assert ids_graded(grader, humaneval, lambda task: form.format(**task.row), correct=False) == []
+
+
+@pytest.mark.parametrize("file", ["HumanEval.jsonl.gz", "mbpp.jsonl"])
+def test_every_reference_earns_each_level_but_teamwork_and_passes_its_last_test_alone(file):
+    attempts = [with_team(Attempt(t, "", t.solution, [], [], False), aux="aux = abs") for t in tasks(file)]
+    feedback = FeedbackConfig(sandbox_slice=-1)
+    with Grader(RewardConfig(name="code_levels", deadline=45), {}, feedback, workers=2) as grader:
+        grades = grader.grade(attempts)
+        told = grader.feedback(attempts[:164], grades[:164])
+    assert [each.task.id for each, grade in zip(attempts, grades, strict=True) if grade.reward != 2.5] == []
+    assert [main for _, main in told if "passed: 1 of 1" not in main] == []
 
 
 def test_an_object_that_agrees_with_everything_passes_no_humaneval_task(grader):

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 import pytest
 from rewards.helpers import grade_with, per_test, program
 
-from rlx.data.task import CodeTests
 from rlx.errors import RlxError
 from rlx.rewards.code.grading import grade_code
 from rlx.rewards.config import RewardConfig, SandboxConfig
@@ -31,9 +30,8 @@ def run(request, tmp_path, monkeypatch):
 
     def run(statements):
         code = f"import os, socket, time\n{statements}\nf = int"
-        return per_test(grade_code(code, "", CodeTests(asserts=["assert f() == 0"]), cfg, sandbox), "error")[
-            0
-        ]
+        graded = grade_code(program(code, asserts=["assert f() == 0"]), cfg, sandbox, by_level=False)
+        return per_test(graded, "error")[0]
 
     with ExitStack() as stack:
         stack.callback(sandbox.close)
@@ -178,6 +176,7 @@ def test_missing_isolation_needs_the_opt_in(tmp_path, mechanisms, gap):
     sandbox = Sandbox(cfg.sandbox, tmp_path / "allowed", [], mechanisms)
     try:
         assert gap in sandbox.describe()[1]
-        assert grade_code("f = int", "", CodeTests(asserts=["assert f() == 0"]), cfg, sandbox).correct
+        right = program("f = int", asserts=["assert f() == 0"])
+        assert grade_code(right, cfg, sandbox, by_level=False).correct
     finally:
         sandbox.close()

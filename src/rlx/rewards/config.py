@@ -8,6 +8,7 @@ from rlx.errors import RlxError, require, require_choice
 
 BUILT_IN = ("auto", "code", "code_levels", "math", "exact")
 NAMES = (*BUILT_IN, "python")
+RUN_TESTS = ("code", "code_levels")
 # These never change a reward, so a run's identity leaves them out.
 RESOURCE_KEYS = ("workers", "max_error_share", "sandbox.readable", "sandbox.allow_unisolated")
 
@@ -77,8 +78,8 @@ class RewardConfig:
     plus: list[str] = field(default_factory=list)
     # Code earns the fraction of tests passed, instead of 1 for all of them and 0 otherwise.
     partial_credit: bool = False
-    # code_levels pays its bonuses only when every test passes, so that a correct program always ranks first.
-    bonus_needs_all_tests: bool = False
+    # code_levels pays for teamwork only when every test passes. With false, as published, one test is enough.
+    bonus_needs_all_tests: bool = True
     # A completion is correct when the main reward, before any weight, is at least this.
     correct_at: float = 1.0
     scale: float = 1.0

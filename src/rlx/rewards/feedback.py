@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 from rlx.data.task import Kind
 from rlx.errors import RlxError, require, require_choice
+from rlx.rewards.config import RUN_TESTS
 
-MODES = ("auto", "plain", "passed", "level_passed", "level_feedback", "expert_edits")
-_KINDS = {"level_passed": {"function"}, "level_feedback": {"function"}, "expert_edits": {"function", "stdio"}}
+LEVEL_MODES = ("level_passed", "level_feedback")
+MODES = ("auto", "plain", "passed", *LEVEL_MODES, "expert_edits")
+_KINDS = {mode: {"function"} for mode in LEVEL_MODES} | {"expert_edits": {"function", "stdio"}}
 
 
 @dataclass(kw_only=True)
@@ -30,10 +32,10 @@ class FeedbackConfig:
         )
         require(self.max_characters >= 200, f"{key}.max_characters", self.max_characters, "at least 200")
 
-    def mode_for(self, kind: Kind) -> str:
+    def mode_for(self, kind: Kind, reward: str) -> str:
         if self.mode != "auto":
             return self.mode
-        return "level_feedback" if kind == "function" else "passed"
+        return "level_feedback" if kind == "function" and reward in RUN_TESTS else "passed"
 
     def revealed_tests(self) -> slice:
         count = 0 if self.sandbox_slice in (None, "all") else int(str(self.sandbox_slice))

@@ -3,15 +3,17 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from rlx.data.task import Kind
 from rlx.errors import RlxError
 from rlx.rewards.attempt import Attempt
-from rlx.rewards.config import RewardConfig, Term
+from rlx.rewards.config import RUN_TESTS, RewardConfig, Term
 from rlx.rewards.feedback import FeedbackConfig
 from rlx.rewards.pool import Job, Pool, Worker
+from rlx.rewards.remarks import messages
 from rlx.rewards.worker import Setup
 from rlx.seeds import derive_seed
 from rlx.trajectory import Grade, Verdict
@@ -66,10 +68,32 @@ class Grader:
         self._pool.run([job for _, jobs in work for job in jobs])
         return [self._combine(attempt, [job.grade for job in jobs if job.grade]) for attempt, jobs in work]
 
+    def feedback(self, attempts: Sequence[Attempt], grades: Sequence[Grade]) -> list[list[str]]:
+        """For each attempt, a message for each agent. Where tests decide, the revealed ones are run again by
+        themselves and the grade is not read, so that nothing of the hidden ones can show."""
+        cfg, modes, jobs = self._feedback, [], list[Job]()
+        assert cfg.mode != "expert_edits", "an expert gives that feedback"
+        for attempt, grade in zip(attempts, grades, strict=True):
+            reward = reward_for(self._terms[0], attempt.task.kind)
+            modes.append(mode := cfg.mode_for(attempt.task.kind, reward))
+            if mode == "plain" or (mode == "passed" and reward not in RUN_TESTS):
+                jobs.append(Job(reward, attempt, grade))
+            else:
+                revealed = replace(attempt, revealed=cfg.revealed_tests())
+                jobs.append(Job(reward if reward in RUN_TESTS else "code", revealed))
+        reruns = [job for job in jobs if job.grade is None]
+        self._pool.run(reruns)
+        check_grader_errors([job.grade for job in reruns if job.grade], self._cfg)
+        return [
+            messages(job.attempt, mode, job.grade, cfg)
+            for job, mode in zip(jobs, modes, strict=True)
+            if job.attempt and job.grade
+        ]
+
     def _combine(self, attempt: Attempt, parts: list[Grade]) -> Grade:
         cfg, main = self._cfg, parts[0]
         total = sum(term.weight * part.reward for term, part in zip(self._terms, parts, strict=True))
-        correct = main.reward >= cfg.correct_at
+        correct = main.correct if cfg.name == "code_levels" else main.reward >= cfg.correct_at
         verdict: Verdict = "passed" if correct else "wrong" if main.verdict == "passed" else main.verdict
         detail = json.loads(main.detail or "{}")
         # With a term unknown the sum is unknown, and a penalty must not be escaped by stalling it.
@@ -80,6 +104,9 @@ class Grader:
             total, correct, verdict = 0.0, False, unfinished[0].verdict
             detail = json.loads(unfinished[0].detail or "{}")
         if len(parts) > 1:
+            for part in parts[1:]:
+                if components := json.loads(part.detail or "{}").get("components"):
+                    detail["components"] = components
             detail["terms"] = [
                 {"name": term.reward.rpartition(":")[2], "weight": term.weight, "reward": part.reward}
                 for term, part in zip(self._terms, parts, strict=True)

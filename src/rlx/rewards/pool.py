@@ -19,6 +19,7 @@ from pathlib import Path
 from rlx.errors import RlxError
 from rlx.rewards import wire
 from rlx.rewards.attempt import Attempt
+from rlx.rewards.config import RUN_TESTS
 from rlx.rewards.sandbox import scratch
 from rlx.rewards.stopwatch import LEAST_SHARE, TICK, Stopwatch, has_ended
 from rlx.rewards.worker import Setup, failure
@@ -179,7 +180,7 @@ class Pool:
         elif worker.is_loading:
             if seconds > LOADING_SECONDS:
                 raise RlxError(f"The reward {job.reward} took more than {LOADING_SECONDS} s to load.")
-        elif job.reward == "code":
+        elif job.reward in RUN_TESTS:
             # The worker only waits, and times its programs itself. This is for a worker that is stuck.
             if seconds > 60 + 2 * deadline / LEAST_SHARE:
                 self._dismiss(worker)

@@ -6,17 +6,31 @@ from dataclasses import replace
 
 from rlx.data.task import CodeTests, Kind, Task
 from rlx.errors import RlxError
-from rlx.rewards.config import RewardConfig
+from rlx.rewards.config import RUN_TESTS, RewardConfig
+from rlx.rewards.feedback import LEVEL_MODES, FeedbackConfig, check_fit
 from rlx.rewards.grader import Attempt, Grader, reward_for
 
-_NEEDS = {"code": "tests", "math": "answer", "exact": "answer"}
+_NEEDS = {"code": "tests", "code_levels": "tests", "math": "answer", "exact": "answer"}
 # These load shared libraries, which some installations keep in unusual places.
 _PROBE = "import decimal, hashlib, numpy\ndef double(x):\n    return numpy.int64(2) * x"
 
 
-def preflight(cfg: RewardConfig, sources: Mapping[str, str], kinds: set[Kind], fields: set[str]) -> list[str]:
+def preflight(
+    cfg: RewardConfig,
+    sources: Mapping[str, str],
+    kinds: set[Kind],
+    fields: set[str],
+    feedback: FeedbackConfig | None = None,
+) -> list[str]:
     """`fields` holds "answer" and "tests" if every task has them. Returns lines to show."""
     check_fields(cfg, kinds, fields)
+    if feedback:
+        check_fit(feedback, kinds)
+    feedback_runs_tests = feedback is not None and feedback.mode in LEVEL_MODES
+    if feedback_runs_tests and "tests" not in fields:
+        raise RlxError(
+            "This feedback.mode needs each task's tests, but some have none. Choose passed or plain."
+        )
     terms = cfg.terms()
     if not all(term.is_built_in for term in terms):
         # Loading a built-in reward proves nothing, and math-verify is slow to import.
@@ -24,13 +38,18 @@ def preflight(cfg: RewardConfig, sources: Mapping[str, str], kinds: set[Kind], f
         only_functions = RewardConfig(name="python", function=functions[0], plus=functions[1:])
         with Grader(only_functions, sources, workers=1) as grader:
             grader.load(["text"])
-    if any(reward_for(term, kind) == "code" for term in terms for kind in kinds):
+    if feedback_runs_tests or any(reward_for(term, kind) in RUN_TESTS for term in terms for kind in kinds):
         return _try_the_sandbox(cfg)
     return []
 
 
 def check_fields(cfg: RewardConfig, kinds: set[Kind], fields: set[str]) -> None:
     for term in cfg.terms():
+        if term.reward == "code_levels" and (unfit := kinds - {"function"}):
+            raise RlxError(
+                f"The code_levels reward is for function tasks, but the data has {min(unfit)} tasks. "
+                "Choose reward=auto, or a dataset such as humaneval or mbpp."
+            )
         rewards = {reward_for(term, kind) for kind in kinds}
         needs = {_NEEDS[reward] for reward in rewards if reward in _NEEDS}
         # In a mixture of code and other tasks no field is common to all, and each kind has its own.

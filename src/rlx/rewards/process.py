@@ -8,10 +8,10 @@ from rlx.rewards.config import RewardConfig
 from rlx.trajectory import Trajectory
 
 _VERDICT = re.compile(r"\\boxed\s*\{\s*(-?1)\s*\}")
+_CHOICES = r"\boxed{1} if every step in the excerpt is sound, or \boxed{-1} if any is not"
 _REQUEST = (
     "Check the reasoning in the excerpt alone. It was cut by length, so do not count a broken sentence or "
-    "formula at its edges as a mistake. Think it through, then end with \\boxed{1} if every step in the "
-    "excerpt is sound, or \\boxed{-1} if any is not."
+    f"formula at its edges as a mistake. Think it through, then end with {_CHOICES}."
 )
 
 
@@ -54,5 +54,9 @@ def chunk_score(replies: Sequence[str], correct: bool) -> tuple[float, int]:
 
 
 def _verdict(reply: str) -> int:
+    # Neither a thought that was cut off nor an echo of the request is a verdict.
+    if reply.rfind("<think>") > reply.rfind("</think>"):
+        return 0
+    reply = reply.replace(_CHOICES, "")
     last_box = _VERDICT.match(reply, max(reply.rfind("\\boxed"), 0))
     return int(last_box[1]) if last_box else 0

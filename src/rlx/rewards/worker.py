@@ -7,6 +7,7 @@ import select
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unicodedata import normalize
 
@@ -94,13 +95,7 @@ def _load_code(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[str]
     from rlx.rewards.sandbox.sandbox import Sandbox
 
     sandbox = Sandbox(setup.cfg.sandbox, folder, setup.hidden)
-
-    def code(attempt: Attempt) -> Grade:
-        if attempt.task.tests is None:
-            raise ValueError("the task has no tests")
-        return grade_code(attempt.completion, attempt.task.prefix, attempt.task.tests, setup.cfg, sandbox)
-
-    return code, sandbox.describe()
+    return partial(grade_code, cfg=setup.cfg, sandbox=sandbox, by_level=name != "code"), sandbox.describe()
 
 
 def _load_function(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[str]]:
@@ -113,7 +108,7 @@ def _load_function(name: str, setup: Setup, folder: Path) -> tuple[Reward, list[
     return lambda attempt: Grade(reward=function(attempt), correct=False, verdict="wrong"), []
 
 
-_LOADERS = {"exact": _load_exact, "math": _load_math, "code": _load_code}
+_LOADERS = {"exact": _load_exact, "math": _load_math, "code": _load_code, "code_levels": _load_code}
 
 
 def _expected(attempt: Attempt) -> str:

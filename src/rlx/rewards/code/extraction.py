@@ -69,7 +69,7 @@ def given_helpers(prefix: str) -> str:
         return ""
     # Classes stay the program's, which must be able to tell their instances. Annotations may name them.
     kept = ["from __future__ import annotations"]
-    for node in _statements(given):
+    for node in parse(given):
         match node:
             case ast.FunctionDef(name, decorator_list=[]) if name != left_open:
                 kept.append(ast.unparse(node))
@@ -86,6 +86,11 @@ def compile_source(source: str | ast.Module, name: str = "<program>") -> CodeTyp
     # A sloppy escape in a string is not worth a line in the log. Asserts stay, even under `python -O`.
     with warnings.catch_warnings(action="ignore"):
         return compile(source, name, "exec", dont_inherit=True, optimize=0)
+
+
+def parse(source: str) -> list[ast.stmt]:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse(source).body
 
 
 def names_in(code: CodeType) -> Iterator[str]:
@@ -193,20 +198,15 @@ def _helpers(main: str, blocks: list[str], subjects: Sequence[str]) -> list[str]
     """The blocks that only define things, among them one that is needed and missing. Later ones win."""
     if not blocks or not _compiles(main):
         return []
-    helpers, have = list[str](), set().union(*map(_bound_names, _statements(main)))
+    helpers, have = list[str](), set().union(*map(_bound_names, parse(main)))
     need = {*subjects, *names_in(compile_source(main)), "*"}
     for block in filter(_compiles, reversed(blocks)):
-        bound = list(map(_bound_names, _statements(block)))
+        bound = list(map(_bound_names, parse(block)))
         if all(bound) and set().union(*bound) & (need - have):
             helpers.insert(0, block)
             have.update(*bound)
             need.update(names_in(compile_source(block)))
     return helpers
-
-
-def _statements(source: str) -> list[ast.stmt]:
-    with warnings.catch_warnings(action="ignore"):
-        return ast.parse(source).body
 
 
 def _bound_names(node: ast.stmt) -> set[str]:

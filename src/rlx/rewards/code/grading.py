@@ -4,50 +4,64 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from types import CodeType
 
 from rlx.data.task import CodeTests
-from rlx.rewards.code.extraction import COMPILE_ERRORS, compile_source, extract_program
+from rlx.rewards.attempt import Attempt
+from rlx.rewards.code.levels import award, examine
+from rlx.rewards.code.program import join, keep_to_roles
 from rlx.rewards.code.running import Killed, PastDeadline, Result, Run
+from rlx.rewards.code.structure import defines
 from rlx.rewards.code.suite import Suite, build_suite
 from rlx.rewards.config import RewardConfig
-from rlx.rewards.sandbox.channel import describe
 from rlx.rewards.sandbox.sandbox import Sandbox, SandboxLost
 from rlx.trajectory import Grade
 
 _SHOWN_CHARACTERS = 300
+_LEVEL_TIMEOUTS = 3
 
 
-def grade_code(text: str, prefix: str, tests: CodeTests, cfg: RewardConfig, sandbox: Sandbox) -> Grade:
-    """`text` begins with the task's `prefix`."""
-    suite = None if tests.inputs else build_suite(tests, prefix)
-    pieces = extract_program(text, suite.subjects if suite else (), tests.starter)
-    if not pieces:
-        return Grade(reward=0.0, correct=False, verdict="no_answer")
+def grade_code(attempt: Attempt, cfg: RewardConfig, sandbox: Sandbox, *, by_level: bool) -> Grade:
+    """`by_level` chooses `code_levels` over `code`."""
+    tests = attempt.task.tests
+    if tests is None or (by_level and tests.inputs):
+        raise ValueError(f"the task has no tests{' of a function' if by_level else ''}")
+    suite = None if tests.inputs else build_suite(tests, attempt.task.prefix)
+    program = keep_to_roles(join(attempt, suite)) if by_level else join(attempt, suite)
+    if attempt.revealed is not None:
+        suite = suite and suite.only(attempt.revealed)
+        tests = replace(tests, inputs=tests.inputs[attempt.revealed], outputs=tests.outputs[attempt.revealed])
     labels = [test.source for test in suite.tests] if suite else tests.inputs
-    try:
-        program = [compile_source(piece) for piece in pieces]
-    except COMPILE_ERRORS as error:
-        results, in_time = [Result("error", describe(error))] * len(labels), True
-    else:
+    main = program.parts[-1]
+    has_answer = defines(main.pieces, main.function) if by_level else any(p.pieces for p in program.parts)
+    results, in_time = list[Result](), True
+    if error := next((part.error for part in program.parts if part.error), None):
+        results = [Result("error", error)] * len(labels)
+    elif has_answer:
+        # Without partial credit one time-out settles the reward, and the other tests would take as long.
+        timeouts = _LEVEL_TIMEOUTS if by_level else len(labels) if cfg.partial_credit else 1
         try:
-            results, in_time = _run(program, tests, suite, cfg, sandbox, repeat=False)
+            results, in_time = _run(program.compiled(), tests, suite, cfg, sandbox, timeouts, repeat=False)
         except (Killed, SandboxLost):
             sandbox.restart()
-            results, in_time = _run(program, tests, suite, cfg, sandbox, repeat=True)
+            results, in_time = _run(program.compiled(), tests, suite, cfg, sandbox, timeouts, repeat=True)
 
     passed = sum(result.verdict == "passed" for result in results)
     share = passed / len(labels) if cfg.partial_credit else float(passed == len(labels))
     failures = (result.verdict for result in results if result.verdict != "passed")
-    return Grade(
+    grade = Grade(
         reward=share if in_time else 0.0,
         correct=passed == len(labels),
-        verdict=next(failures, "passed") if in_time else "timeout",
-        answer="\n".join(pieces),
+        verdict="no_answer" if not results else next(failures, "passed") if in_time else "timeout",
+        answer="\n".join(program.pieces) if results else None,
         detail=json.dumps(
             {"passed": passed, "total": len(labels), "tests": _records(labels, results, sandbox)}
         ),
     )
+    if by_level:
+        return award(examine(program, grade), cfg.bonus_needs_all_tests)
+    return examine(program, grade) if suite and attempt.revealed is not None else grade
 
 
 def _run(
@@ -56,10 +70,11 @@ def _run(
     suite: Suite | None,
     cfg: RewardConfig,
     sandbox: Sandbox,
+    timeouts: int,
     *,
     repeat: bool,
 ) -> tuple[list[Result], bool]:
-    """The results of the tests that were run, and whether that was within the deadline."""
+    """The results, up to that many time-outs, and whether they came within the deadline."""
     run = Run(sandbox, tests.time_limit or cfg.sandbox.test_seconds, cfg.deadline, repeat=repeat)
     cases = list(zip(tests.inputs, tests.outputs, strict=True))
     outcomes = (
@@ -70,8 +85,8 @@ def _run(
         try:
             for result in outcomes:
                 results.append(result)
-                # The reward is settled, and the other tests would probably take as long.
-                if result.verdict == "timeout" and not cfg.partial_credit:
+                timeouts -= result.verdict == "timeout"
+                if timeouts == 0:
                     break
         except PastDeadline:
             return [*results, Result("timeout", f"the tests took more than {cfg.deadline:g} s in all")], False

@@ -2,9 +2,10 @@
 
 import ast
 import builtins
+import dis
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from types import CodeType
 
@@ -50,6 +51,30 @@ class Suite:
     imports: list[CodeType]
     # It names nothing that could change its process for the next task's tests.
     leaves_no_trace: bool
+    # The subjects, and the tests' other names for them, such as `candidate`.
+    handles: set[str]
+
+    def only(self, chosen: slice) -> "Suite":
+        """The first or last tests. Of those before them, only the preparation that they rely on is run."""
+        skipped = self.tests[: chosen.indices(len(self.tests))[0]]
+        first, *rest = self.tests[chosen]
+        own = [step for test in (first, *rest) for step in test.preparation + test.body]
+        kept, needed = list[CodeType](), set[str]()
+        earlier = [step for test in skipped for step in test.preparation]
+        for number, step in reversed(list(enumerate(earlier + own))):
+            written, read = _names(step, "STORE_NAME"), _names(step, "LOAD_NAME", "LOAD_GLOBAL")
+            # One that binds nothing may change what it reads, as `stack.push(1)` does.
+            changed = written or read - self.handles - _BUILT_INS
+            if number >= len(earlier) or changed & needed:
+                needed = needed - written | read
+                kept[:0] = [step] if number < len(earlier) else []
+        return replace(self, tests=[replace(first, preparation=kept + first.preparation), *rest])
+
+
+def _names(code: CodeType, *operations: str) -> set[str]:
+    inner = (_names(constant, "LOAD_GLOBAL") for constant in code.co_consts if isinstance(constant, CodeType))
+    own = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
+    return own.union(*inner) if "LOAD_GLOBAL" in operations else own
 
 
 def build_suite(tests: CodeTests, prefix: str) -> Suite:
@@ -76,7 +101,8 @@ def _build(asserts: tuple[str, ...], check: str, entry_point: str, starter: str,
     helpers = [compile_source(given, "<starter>")]
     steps = helpers + [step for test in tests for step in test.preparation + test.body]
     names = {name.partition(".")[0] for step in steps for name in names_in(step)}
-    return Suite(sorted(subjects), tests, helpers, imports, names.isdisjoint(_INTRUSIVE))
+    handles = subjects.union(re.findall(r"^def check\(\s*(\w+)", check, re.MULTILINE))
+    return Suite(sorted(subjects), tests, helpers, imports, names.isdisjoint(_INTRUSIVE), handles)
 
 
 Statement = tuple[ast.stmt, list[str]]
