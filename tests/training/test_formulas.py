@@ -1,4 +1,4 @@
-"""Advantages, losses and batching on worked examples."""
+"""Losses and batching on worked examples."""
 
 import math
 
@@ -7,56 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlx import Completion, RlxError
 from rlx.models.traces import Trace
-from rlx.training.advantages import group_advantages, select_groups
 from rlx.training.batching import Example, micro_batches, split_by_work
 from rlx.training.config import TrainerConfig
-from rlx.training.losses import policy_loss
-from rlx.trajectory import Grade, Trajectory
-
-
-def group(task, rewards):
-    """A reward of None is a grader's failure."""
-    return [
-        Trajectory(
-            task=task,
-            task_id=str(task),
-            sample=sample,
-            prompt_ids=[1],
-            completion=Completion(tokens=[2]),
-            grade=Grade(
-                reward=reward or 0, correct=reward == 1, verdict="grader_error" if reward is None else "wrong"
-            ),
-        )
-        for sample, reward in enumerate(rewards)
-    ]
-
-
-def test_advantages():
-    assert group_advantages([0, 4], "none") == [-2, 2]
-    assert group_advantages([0, 4], "population_std") == [-1, 1]
-    assert group_advantages([0, 4], "sample_std")[1] == pytest.approx(2 / (math.sqrt(8) + 1e-4))
-    assert group_advantages([3], "sample_std") == [0]
-    assert group_advantages([0.1 + 0.2, 0.3], "population_std") == [0, 0]
-
-
-def test_which_groups_are_kept():
-    trajectories = (
-        group(0, [1, 1]) + group(1, [1, 0, 0, 0, 0]) + group(2, [1] + [0] * 5) + group(3, [1, None])
-    )
-
-    def kept(**settings):
-        return [
-            (members[0][0].task, len(members))
-            for members in select_groups(trajectories, TrainerConfig(**settings))
-        ]
-
-    assert kept() == [(1, 5), (2, 6)]
-    assert kept(min_group_accuracy=0.2, max_group_accuracy=0.8) == [(1, 5)]
-    assert kept(drop_constant_groups=False) == [(0, 2), (1, 5), (2, 6), (3, 1)]
-    with pytest.raises(RlxError, match="no finite reward"):
-        select_groups(group(0, [1, math.nan]), TrainerConfig())
+from rlx.training.losses import policy_loss, value_loss
 
 
 @pytest.mark.parametrize(
@@ -70,7 +24,37 @@ def test_policy_loss(ratio, advantage, gain, slope):
     losses.loss.backward()
     assert losses.loss.item() == pytest.approx(-gain + 0.5 * (1 / ratio - 1 + math.log(ratio)))
     assert logprob.grad.item() == pytest.approx(-slope + 0.5 * (1 - 1 / ratio))
-    assert losses.clipped.item() == (slope == 0)
+    assert losses.statistics["clip_fraction"].item() == (slope == 0)
+
+
+@pytest.mark.parametrize(
+    ("weight", "cap", "mode", "used"),
+    [
+        (4, 5.0, "mask", 4),
+        (6, 5.0, "mask", 0),
+        (6, 5.0, "clamp", 5),
+        (6, None, "mask", 6),
+        (0.1, 5.0, "mask", 0.1),
+    ],
+)
+def test_a_stale_token_is_weighted_but_clipped_against_the_epochs_start(weight, cap, mode, used):
+    logprobs = torch.tensor([1.1, 1.5]).log().requires_grad_()
+    cfg = TrainerConfig(kl_coef=0, lag_cap=cap, lag_cap_mode=mode)
+    behaviour = torch.full((2,), -math.log(weight))
+    loss = policy_loss(logprobs, torch.zeros(2), torch.ones(2), cfg, behaviour=behaviour).loss
+    loss.sum().backward()
+    assert loss.tolist() == pytest.approx([-1.1 * used, -1.2 * used])
+    assert logprobs.grad.tolist() == pytest.approx([-1.1 * used, 0])
+
+
+@pytest.mark.parametrize(
+    ("value", "error", "slope"), [(0.1, 0.9, -0.9), (0.5, 0.8, 0), (-0.5, 1.5, -1.5), (2.0, 1.0, 1.0)]
+)
+def test_value_loss(value, error, slope):
+    values = torch.tensor([value], requires_grad=True)
+    loss = value_loss(values, old=torch.zeros(1), returns=torch.ones(1), clip=0.2).loss
+    loss.backward()
+    assert (loss.item(), values.grad.item()) == pytest.approx((error**2 / 2, slope))
 
 
 def test_an_extreme_ratio_does_not_overflow():

@@ -11,6 +11,7 @@ from training.epochs import DECODING, GRPO, first_gradient, graded, settings, tr
 from training.ranks import save
 
 from rlx import Completion, load_policy
+from rlx.training.reinforce import reinforce
 from rlx.training.trainer import Trainer
 from rlx.world import World
 
@@ -136,18 +137,22 @@ def test_later_steps_are_clipped_and_penalised_against_the_epochs_start(folder, 
     torch.testing.assert_close(trained, stock.state_dict(), atol=5e-5, rtol=0)
 
 
-def test_the_gap_is_rounding_unless_steps_are_merged_or_cached(folder):
-    def gap(trajectories, **fields):
-        return train(Trainer(folder, settings(**fields), World(), "float32"), trajectories)["logprob_gap"]
+@pytest.mark.parametrize("fields", [{}, GRPO | {"steps_per_epoch": 2}, {"shrink": 4}, {"masking": "coupled"}])
+def test_the_gap_is_rounding_whatever_the_rows_unless_a_cache_is_stale(folder, fields):
+    def gap(trajectories, decoding):
+        cfg = settings(max_logprob_gap=1e-4, mask_times_per_sample=1, **fields)
+        *_, last = reinforce(
+            Trainer(folder, cfg, World(), "float32"), trajectories, decoding, epoch=1, seed=0
+        )
+        return last.metrics["logprob_gap"]
 
-    exact, policy = graded(folder, [[1, 0, 0, 1]]), load_policy(folder)
-    assert gap(exact) < 1e-5
-    assert gap(exact, **GRPO) < 1e-5
-    assert gap(exact, shrink=4) > 1e-2
-    cached = policy.generate(
-        [each.prompt_ids for each in exact], replace(DECODING, use_cache=True, horizon=0)
+    exact, policy = graded(folder, [[1, 0]]), load_policy(folder)
+    assert 0 < gap(exact, DECODING) < 1e-5
+    cached = replace(DECODING, use_cache=True, horizon=0)
+    completions = policy.generate([each.prompt_ids for each in exact], cached)
+    stale = gap(
+        [replace(each, completion=done) for each, done in zip(exact, completions, strict=True)], cached
     )
-    stale = gap([replace(each, completion=done) for each, done in zip(exact, cached, strict=True)])
     assert stale < 1e-5 if policy.checkpoint.family == "block_diffusion" else stale > 1e-2
 
 

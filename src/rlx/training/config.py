@@ -215,12 +215,16 @@ class TrainerConfig:
         """
         # The sampler keeps no log-probabilities for the pads after a stop token.
         scores_tail = family == "full_attention" and self.post_num != 0
-        return self.masking == "trace" and self.gap_is_rounding(family, decoding) and not scores_tail
+        return self.replays_steps and self.gap_is_rounding(family, decoding) and not scores_tail
+
+    @property
+    def replays_steps(self) -> bool:
+        """Whether the rows are the sampler's steps, one by one."""
+        return self.masking == "trace" and self.shrink == 1
 
     def gap_is_rounding(self, family: str, decoding: Decoding) -> bool:
         """Whether `logprob_gap` should be close to 0 when nothing lags."""
-        merged = self.masking == "trace" and self.shrink > 1
-        return not merged and not (family == "full_attention" and decoding.use_cache)
+        return not (family == "full_attention" and decoding.use_cache)
 
     def for_value(self) -> "TrainerConfig":
         """The settings of the value model's trainer."""

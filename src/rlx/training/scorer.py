@@ -48,7 +48,7 @@ class Scorer:
         traces = [
             (response, trace)
             for response, pair in enumerate(pairs)
-            for trace in self._family.traces(*pair, decoding, replay)
+            for trace in self._family.traces(*pair, decoding, replay.of_response(response))
         ]
         layouts = (self._family.layout(trace, decoding) for _, trace in self.world.share(traces))
         sizes = self.world.gather(
