@@ -1,89 +1,39 @@
 """TraceRL's rows and loss for both kinds of attention, against one whole forward pass for each row."""
 
-import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from models.specimens import MASK, PAD, block_logits, canvas_logits, lively_model, stock_model
+from models.specimens import PAD, lively_model, stock_model
 from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train
 from training.ranks import save
+from training.rows import trace_rows, with_pads
 
 from rlx import Completion, load_policy
 from rlx.training.reinforce import reinforce
 from rlx.training.trainer import Trainer
 from rlx.world import World
 
-B = DECODING.block_size
-
-
-def with_pads(trajectories):
-    """A random model hardly ever draws a pad, so put some into the responses and their tails."""
-    rng = random.Random(0)
-    for each in trajectories:
-        for tokens, share in ((each.completion.tokens, 0.3), (each.completion.tail_tokens, 0.7)):
-            tokens[:] = [PAD if rng.random() < share else token for token in tokens]
-    return trajectories
-
-
-def merged(steps, shrink):
-    distinct = sorted(set(steps))
-    return [distinct.index(step) // shrink for step in steps]
-
-
-def canvas_rows(model, prompt, completion, cfg):
-    """For each row, the log-probabilities of the tokens that it scores."""
-    response = completion.tokens + completion.tail_tokens
-    steps = merged(completion.step_map + completion.tail_step_map, cfg.shrink)
-    pads = [i for i, token in enumerate(response) if token == PAD][: cfg.post_num]
-    trained = pads + [i for i, token in enumerate(completion.tokens) if token != PAD]
-    for t in sorted(set(steps)):
-        if scored := [i for i in trained if steps[i] == t]:
-            seen = [MASK if step >= t else token for token, step in zip(response, steps, strict=True)]
-            logprobs = (canvas_logits(model, prompt, seen, DECODING) / DECODING.temperature).log_softmax(-1)
-            yield logprobs[scored, [response[i] for i in scored]]
-
-
-def block_rows(model, prompt, completion, cfg):
-    response = completion.tokens + completion.tail_tokens
-    steps = completion.step_map + completion.tail_step_map
-    blocks = [(len(prompt) + i) // B for i in range(len(response))]
-    rounds = []
-    for block in sorted(set(blocks)):
-        rounds += merged([step for step, at in zip(steps, blocks, strict=True) if at == block], cfg.shrink)
-    for r in range(B):
-        in_round = [i for i in range(len(completion.tokens)) if rounds[i] == r]
-        pads = [i for i in in_round if response[i] == PAD][: cfg.post_num]
-        row = []
-        for i in pads + [i for i in in_round if response[i] != PAD]:
-            seen = [
-                MASK if blocks[j] == blocks[i] and rounds[j] >= r else token
-                for j, token in enumerate(response)
-            ]
-            logits = block_logits(model, prompt + seen, B)[len(prompt) + i]
-            row.append((logits / DECODING.temperature).log_softmax(-1)[response[i]])
-        if row:
-            yield torch.stack(row)
-
 
 def slow_loss(model, start, trajectories, cfg, only=None):
     """The epoch's loss, for groups that are not constant. `only` keeps some responses' terms."""
-    rows_of = block_rows if model.own_type == "sdar" else canvas_rows
     longest = max(len(each.completion.tokens) for each in trajectories)
     row_losses, response_losses = [], []
     for each in trajectories:
         rewards = np.array([other.grade.reward for other in trajectories if other.task == each.task])
         advantage = (each.grade.reward - rewards.mean()) / rewards.std()
-        rows = list(rows_of(model, each.prompt_ids, each.completion, cfg))
+        rows = list(trace_rows(model, each, cfg))
         with torch.no_grad():
-            old_rows = rows if start is model else list(rows_of(start, each.prompt_ids, each.completion, cfg))
+            old_rows = rows if start is model else list(trace_rows(start, each, cfg))
         terms = []
         for new, old in zip(rows, old_rows, strict=True):
-            d = new - old.detach()
+            d = new.scores - old.scores.detach()
             gain = torch.minimum(d.exp() * advantage, d.exp().clamp(1 - cfg.clip, 1 + cfg.clip) * advantage)
             penalty = cfg.kl_coef * ((-d).exp() - 1 + d)
-            loss = (penalty - gain).sum() / longest if rows_of is block_rows else penalty.sum() - gain.mean()
+            loss = (
+                (penalty - gain).sum() / longest if model.own_type == "sdar" else penalty.sum() - gain.mean()
+            )
             row_losses.append(loss * (only is None or each in only))
             terms.append(penalty - gain)
         if terms:
