@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -28,6 +29,16 @@ def lively_model(folder, architecture="sdar", tied=False, layers=2, hidden_size=
         edit_config(folder, tie_word_embeddings=True)
     save_file(weights, folder / "model.safetensors")
     return folder
+
+
+def later_version(folder, copy):
+    """A copy of a lively model whose weights have moved a little."""
+    generator = torch.Generator().manual_seed(0)
+    moved = {
+        name: w + 0.03 * torch.randn(w.shape, generator=generator) for name, w in read_weights(folder).items()
+    }
+    save_file(moved, shutil.copytree(folder, copy) / "model.safetensors")
+    return copy
 
 
 def edit_config(folder, **changes):

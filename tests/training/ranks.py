@@ -15,7 +15,9 @@ from rlx.models.checkpoint import read_checkpoint
 from rlx.models.traces import Replay
 from rlx.training.config import WarmStartConfig
 from rlx.training.reinforce import reinforce
+from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
+from rlx.training.value.config import ValueConfig
 from rlx.training.warm_start import warm_start
 from rlx.world import World
 
@@ -93,6 +95,25 @@ def imitate(root, name, world):
     return last.metrics
 
 
+def with_every_term(root, name, world):
+    """Stale responses under a value model, a reference and a ratio over rows that lie on several ranks."""
+    fields = {"ratio": "sequence", "reference_kl_coef": 0.1, "reference_kl_in": "returns", "shrink": 3}
+    memory = {"micro_batch_tokens": 60, "zero_stage": 3}
+    cfg = settings(memory, steps_per_epoch=2, value=ValueConfig(enabled=True, lr=1e-3), **fields)
+    stale = [
+        replace(each, versions=[0]) for each in pickle.loads((root / "llada.pickle").read_bytes())[0][:7]
+    ]
+    policy = Trainer(root / "llada", cfg, world, "float32")
+    value = Trainer(root / "llada", cfg.for_value(), world, "float32", scalar_head=True)
+    frozen = Scorer(root / "llada", cfg, world, "float32")
+    # In the second epoch the values, the weights for the lag and the KL penalty are no longer trivial.
+    for epoch in (2, 3):
+        metrics = train(policy, stale, epoch=epoch, value=value, reference=frozen, behaviour=frozen)
+    save(policy, root / name / "policy")
+    save(value, root / name / "value")
+    return metrics
+
+
 def failure(action, *arguments):
     try:
         action(*arguments)
@@ -144,6 +165,7 @@ def main(root):
     finish(root, "alone-untied-float32", "from-alone", alone, world, *CASES["zero3"])
     results["warm"] = imitate(root, "warm", world)
     results["pairs"] = learn_from_pairs(root, "pairs", world)
+    results["terms"] = with_every_term(root, "terms", world)
     results["failures"] = [
         failures(root, world, CASES[name][2]) for name in ("zero1", "zero2-offload", "zero3")
     ]

@@ -7,8 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from models.specimens import lively_model, read_weights, stock_model
-from safetensors.torch import save_file
+from models.specimens import later_version, lively_model, stock_model
 from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train
 from training.ranks import save
 from training.rows import gradients, response_scores
@@ -26,13 +25,9 @@ def models(tmp_path_factory):
     @cache
     def make(architecture):
         """A model, and a later version of it."""
-        old, new = (lively_model(tmp_path_factory.mktemp(architecture), architecture) for _ in range(2))
-        generator = torch.Generator().manual_seed(0)
-        noisy = {
-            k: w + 0.03 * torch.randn(w.shape, generator=generator) for k, w in read_weights(old).items()
-        }
-        save_file(noisy, new / "model.safetensors")
-        return old, new
+        root = tmp_path_factory.mktemp(architecture)
+        old = lively_model(root / "old", architecture)
+        return old, later_version(old, root / "new")
 
     return make
 

@@ -141,6 +141,15 @@ def test_a_team_and_its_reward_model_agree_with_one_process(run):
         assert_same_training(root / "pairs" / model, root / "pairs-alone" / model)
 
 
+def test_a_value_model_and_frozen_models_agree_with_one_process(run):
+    root, results, _ = run
+    alone = ranks.with_every_term(root, "terms-alone", World())
+    assert results[0]["terms"] == pytest.approx(alone, rel=1e-4, abs=1e-5)
+    assert alone["reference_kl"] > 0 != alone["value/mean"]
+    for model in ("policy", "value"):
+        assert_same_training(root / "terms" / model, root / "terms-alone" / model)
+
+
 def test_a_failure_on_one_rank_is_raised_on_all(run):
     for result in run[1]:
         for errors in result["failures"]:
