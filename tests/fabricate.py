@@ -14,7 +14,7 @@ IDLE = {"train/reward": 0, "train/accuracy": 0, "train/steps": 0}
 def new_launch(folder, **settings):
     base = {"dataset": {"name": "toy"}, "eval": {"every": 1, "variants": {"greedy": {"temperature": 0}}}}
     cfg = from_values(base, {"rollout": {"shards": 2}}, settings)
-    pins = Pins(identity=identity(cfg, {}), digests={}, model=None, data={}, reward_sources={})
+    pins = Pins(identity=identity(cfg, {}), digests={}, models={}, data={}, reward_sources={})
     (tasks := folder.parent / f".tasks-{folder.name}").mkdir(parents=True)
     return Launch.claim(Run.create(folder, cfg, pins, tasks, "sweep"), None, cfg, launcher="local")
 
@@ -28,7 +28,7 @@ def publish(launch, unit, *, state=True, accuracy=0.5, loss=1.0):
     with publishing(run.output(unit), run.input_ids(unit)) as draft:
         write_json(draft / METRICS, {"train/loss": loss / epoch} | IDLE if unit.stage.name == "train" else {})
         write_json(draft / CHECKPOINT, {"with_state": state})
-        write_json(draft / TOTALS, {"greedy": {"samples": 10, "accuracy": 10 * accuracy}})
+        write_json(draft / TOTALS, {"greedy/": {"samples": 10, "accuracy": 10 * accuracy}})
 
 
 def advance(launch, through, *, states=None, accuracy=None, skip=lambda unit: False, loss=1.0):

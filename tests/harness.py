@@ -87,7 +87,7 @@ def until(condition, what, patience=400):
 
 
 def weights(folder):
-    found = {file.name: file.read_bytes() for file in Path(folder).glob("*.safetensors")}
+    found = {str(file.relative_to(folder)): file.read_bytes() for file in Path(folder).rglob("*.safetensors")}
     assert found, f"no weights in {folder}"
     return found
 
@@ -127,6 +127,8 @@ def tracked(uri):
             {
                 key: sorted((item.step, item.value) for item in history(run.info.run_id, key))
                 for key in run.data.metrics
+                # These differ from run to run.
+                if not key.startswith("time/")
             },
         )
         for run in runs

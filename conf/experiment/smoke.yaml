@@ -19,6 +19,12 @@ reward:
 trainer:
   lr: 1.0e-4
   steps_per_epoch: 2
+  value: {path: null}
+  preferences: {candidates: 4, reward_model: {path: null}}
+
+judge:
+  model: {path: null, max_prompt_tokens: 8192}
+  max_new_tokens: 8
 
 launcher:
   timeout_min: 20
@@ -28,4 +34,5 @@ launcher:
   gpus_per_task: null
   gpus_per_node: 0
   sample: {nodes: null, gres: null, gpus_per_task: null, gpus_per_node: null}
+  judge: {nodes: null, gres: null, gpus_per_task: null, gpus_per_node: null}
   train: {nodes: null, gres: null, gpus_per_task: null, gpus_per_node: null}

@@ -1,17 +1,23 @@
 """A run's graph, as a pure function of its settings."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from rlx.config.schema import Config
 
+# Samples are for training, unless they are for evaluation, candidates for pairs, or those candidates' rivals.
+_NAME = re.compile(r"(?:(?P<purpose>eval|pair|rival)_)?(?P<kind>\w+?)(?:_(?P<turn>\d+))?")
+# Kinds of stage that take another kind's resources.
+_JOBS = {"advise": "judge", "reward_model": "train", "merge": "sample"}
+
 
 @dataclass(frozen=True)
 class Stage:
     """One node of the graph. Its name and epoch identify it."""
 
-    # prepare, sample, grade, train, eval_sample or eval_grade. Epoch 0's train is the warm start.
+    # [PURPOSE_]KIND[_TURN], such as train, eval_sample or grade_2. Epoch 0's train is the warm start.
     name: str
     epoch: int
     # The array's size, or None for a stage that publishes one output.
@@ -19,14 +25,42 @@ class Stage:
     # The epoch whose weights this stage reads, or whose samples it scores.
     weights: int | None = field(default=None, compare=False)
     needs: tuple["Stage", ...] = field(default=(), compare=False, repr=False)
+    # Whether it ends an evaluation, and so holds the scores.
+    scores: bool = field(default=False, compare=False)
+
+    @cached_property
+    def _parts(self) -> dict[str, str]:
+        match = _NAME.fullmatch(self.name)
+        assert match
+        return match.groupdict("")
 
     @property
     def kind(self) -> str:
-        return self.name.removeprefix("eval_")
+        """Names the module of `rlx.stages` that does the work."""
+        return self._parts["kind"]
+
+    @property
+    def purpose(self) -> str:
+        return self._parts["purpose"]
+
+    @property
+    def turn(self) -> int:
+        """Counted from 0, though names count from 1."""
+        return int(self._parts["turn"] or 1) - 1
+
+    @property
+    def job(self) -> str:
+        """Whose settings under `launcher` it takes."""
+        return _JOBS.get(self.kind, self.kind)
 
     @property
     def evaluates(self) -> bool:
-        return self.name != self.kind
+        return self.purpose == "eval"
+
+    @property
+    def measures(self) -> bool:
+        """Whether its output holds metrics."""
+        return self.scores or self.kind in ("prepare", "train", "reward_model")
 
     @cached_property
     def units(self) -> list["Unit"]:
@@ -68,12 +102,16 @@ class Graph:
     def named(self, name: str) -> list[Stage]:
         return [stage for stage in self.stages if stage.name == name]
 
+    @property
+    def evaluations(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.scores]
+
     def unit(self, path: str) -> Unit:
         return next(unit for stage in self.stages for unit in stage.units if unit.path == path)
 
     def pending(self, published: Callable[[Unit], bool]) -> list[Unit]:
         """The work that is left, in order. An output that nothing is waiting for may be absent."""
-        goals = [self.stages[0], *self.named("train")[-1:], *self.named("eval_grade")]
+        goals = [self.stages[0], *self.named("train")[-1:], *self.named("merge"), *self.evaluations]
         # The shards of each stage that are still wanted.
         wanted = {stage: {unit.shard for unit in stage.units} for stage in goals}
         left: list[Unit] = []
@@ -89,27 +127,111 @@ class Graph:
 
 
 def plan(cfg: Config) -> Graph:
-    return Graph(list(_stages(cfg)))
+    def moment(stage: Stage) -> tuple[int, bool]:
+        """Sampling comes straight after the training that it waits for, however stale."""
+        if stage.shards and not stage.evaluates:
+            return cfg.sampled_weights(stage.epoch), True
+        return stage.epoch, stage.evaluates or stage.kind == "merge"
+
+    return Graph(sorted(_Planner(cfg).stages(), key=moment))
 
 
-def _stages(cfg: Config) -> Iterator[Stage]:
-    prepare = Stage("prepare", 0)
-    yield prepare
-    # What sampling needs besides the prompts: the stage that made the latest weights.
-    trained: tuple[Stage, ...] = ()
-    evaluates = bool(cfg.eval_decodings())
+def weights_in_reach(cfg: Config, epoch: int) -> set[int]:
+    """The epochs up to `epoch` whose weights later ones may read, however far the run is extended."""
+    trainer, preferences = cfg.trainer, cfg.trainer.preferences
+    reach = set(range(max(0, epoch - cfg.rollout.staleness), epoch + 1))
+    if (
+        trainer.needs_reference
+        or trainer.method == "rlhf"
+        or (trainer.method == "dpo" and preferences.reference)
+    ):
+        reach.add(0)
+    if cfg.collects_pairs and preferences.comparator == "history" and preferences.every:
+        reach |= set(range(0, epoch + 1, preferences.every)[-preferences.history :])
+    return reach
 
-    def rollout(prefix: str, epoch: int, weights: int) -> tuple[Stage, Stage]:
-        sample = Stage(f"{prefix}sample", epoch, cfg.rollout.shards, weights, needs=(prepare, *trained))
-        return sample, Stage(f"{prefix}grade", epoch, cfg.rollout.shards, weights, needs=(sample,))
 
-    for epoch in range(cfg.epochs + 1):
-        if epoch > 0:
-            sample, grade = rollout("", epoch, weights=epoch - 1)
-            trained = (Stage("train", epoch, weights=epoch - 1, needs=(*trained, grade)),)
-            yield from (sample, grade, *trained)
-        elif cfg.warm_start.steps:
-            trained = (Stage("train", 0, needs=(prepare,)),)
-            yield from trained
-        if evaluates and (epoch % cfg.eval.every == 0 or epoch == cfg.epochs):
-            yield from rollout("eval_", epoch, weights=epoch)
+class _Planner:
+    def __init__(self, cfg: Config) -> None:
+        self.cfg = cfg
+        self.prepare = Stage("prepare", 0)
+        # The stage that made each epoch's weights. Without a warm start, epoch 0 has none.
+        self.trained: dict[int, tuple[Stage, ...]] = {0: ()}
+        # The stages that graded each collection of pairs so far.
+        self.collections: list[tuple[Stage, ...]] = []
+        self.reward_model: tuple[Stage, ...] = ()
+
+    def stages(self) -> Iterator[Stage]:
+        cfg = self.cfg
+        yield self.prepare
+        for epoch in range(cfg.epochs + 1):
+            if epoch > 0:
+                yield from self._epoch(epoch)
+            elif cfg.warm_start.steps:
+                self.trained[0] = (Stage("train", 0, needs=(self.prepare,)),)
+                yield from self.trained[0]
+            if cfg.variants() and (epoch % cfg.eval.every == 0 or epoch == cfg.epochs):
+                yield from self._rollout("eval_", epoch, weights=epoch)
+        if cfg.trainer.lora.rank and (last := self.trained[cfg.epochs]):
+            yield Stage("merge", cfg.epochs, weights=cfg.epochs, needs=last)
+
+    def _epoch(self, epoch: int) -> Iterator[Stage]:
+        cfg, every = self.cfg, self.cfg.trainer.preferences.every
+        weights = cfg.sampled_weights(epoch)
+        if cfg.collects_pairs and (epoch == 1 or (every and (epoch - 1) % every == 0)):
+            yield from self._collection(epoch, weights)
+
+        material: tuple[Stage, ...] = ()
+        if cfg.trainer.method in ("rl", "rlhf"):
+            rollout = self._rollout("", epoch, weights)
+            material = _graded(rollout)
+            if cfg.reward.process.enabled:
+                material = (Stage("judge", epoch, cfg.rollout.shards, weights, needs=material),)
+                rollout += material
+            yield from rollout
+            material += self.reward_model
+        elif cfg.collects_pairs:
+            material = self._replayed()
+        needs = (*self.trained[epoch - 1], *material) or (self.prepare,)
+        self.trained[epoch] = (Stage("train", epoch, weights=epoch - 1, needs=needs),)
+        yield from self.trained[epoch]
+
+    def _rollout(self, prefix: str, epoch: int, weights: int) -> list[Stage]:
+        """Sample and grade, turn after turn."""
+        cfg, shards = self.cfg, self.cfg.rollout.shards
+        stages: list[Stage] = []
+        for turn in range(1, cfg.rollout.turns + 1):
+            suffix, is_last = f"_{turn}" if turn > 1 else "", turn == cfg.rollout.turns
+            earlier = _graded(stages)
+            needs = (self.prepare, *self.trained[weights], *earlier)
+            sample = Stage(f"{prefix}sample{suffix}", epoch, shards, weights, needs)
+            scores = is_last and prefix == "eval_"
+            needs = (sample, *earlier) if scores else (sample,)
+            grade = Stage(f"{prefix}grade{suffix}", epoch, shards, weights, needs, scores)
+            stages += [sample, grade]
+            if cfg.asks_expert and not is_last:
+                stages.append(Stage(f"{prefix}advise{suffix}", epoch, shards, weights, (grade,)))
+        return stages
+
+    def _collection(self, epoch: int, weights: int) -> Iterator[Stage]:
+        preferences = self.cfg.trainer.preferences
+        stages = self._rollout("pair_", epoch, weights)
+        if preferences.comparator != "none":
+            back = (preferences.history - 1) * (preferences.every or 0)
+            rival = {"current": weights, "history": max(0, epoch - 1 - back) if back else weights, "model": 0}
+            stages += self._rollout("rival_", epoch, rival[preferences.comparator])
+        yield from stages
+        self.collections.append(tuple(stage for stage in stages if stage.kind == "grade"))
+        if self.cfg.trainer.method == "rlhf":
+            needs = (*self.trained[0], *self._replayed())
+            self.reward_model = (Stage("reward_model", epoch, weights=0, needs=needs),)
+            yield from self.reward_model
+
+    def _replayed(self) -> tuple[Stage, ...]:
+        count = self.cfg.trainer.preferences.replayed(len(self.collections))
+        return tuple(stage for collection in self.collections[-count:] for stage in collection)
+
+
+def _graded(rollout: list[Stage]) -> tuple[Stage, ...]:
+    """Each turn's last stage, which has its grades and any feedback."""
+    return tuple({stage.turn: stage for stage in rollout}.values())

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
 # A rank may wait as long as the slowest shard takes. Dead ranks are the supervisor's to notice.
 _PATIENCE = timedelta(days=7)
+_ARRIVAL = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,39 @@ class World:
     size: int = 1
     local_rank: int = 0
     control: Any = None
+    # Set where the ranks are split in two worlds, which work side by side.
+    lane: Literal["train", "sample"] | None = None
 
     @classmethod
-    def join(cls) -> "World":
-        """Meet the other ranks that RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT describe."""
-        size = int(os.environ.get("WORLD_SIZE", "1"))
+    def join(cls, samplers: int = 0) -> "World":
+        """Meet the other ranks that RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT describe.
+
+        The last `samplers` of them make a world of their own.
+        """
+        env = os.environ
+        size = int(env.get("WORLD_SIZE", "1"))
         if size == 1:
             return cls()
         import torch
         import torch.distributed as dist
 
-        local_rank = int(os.environ["LOCAL_RANK"])
+        rank, local_rank, trainers = int(env["RANK"]), int(env["LOCAL_RANK"]), size - samplers
         if torch.cuda.is_available():
             # Where Slurm binds GPUs to tasks, each rank sees only its own.
             torch.cuda.set_device(local_rank % torch.cuda.device_count())
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-        return cls(dist.get_rank(), size, local_rank, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        backend = "nccl" if torch.cuda.is_available() and rank < trainers else "gloo"
+        lane: Literal["train", "sample"] | None = None
+        if samplers:
+            # DeepSpeed trains on the default group, so each lane needs a default group of its own.
+            store = dist.TCPStore(env["MASTER_ADDR"], int(env["MASTER_PORT"]), size, rank == 0, _ARRIVAL)
+            lane, rank, size = (
+                ("train", rank, trainers) if rank < trainers else ("sample", rank - trainers, samplers)
+            )
+            env.update(RANK=str(rank), WORLD_SIZE=str(size))
+            dist.init_process_group(backend, store=dist.PrefixStore(lane, store), rank=rank, world_size=size)
+        else:
+            dist.init_process_group(backend)
+        return cls(rank, size, local_rank, dist.new_group(backend="gloo", timeout=_PATIENCE), lane)
 
     @property
     def leads(self) -> bool:

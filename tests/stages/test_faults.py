@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import resource
-import shutil
 import signal
 import traceback
 from functools import partial
@@ -13,12 +12,11 @@ from pathlib import Path
 
 import pytest
 from harness import SMALL, output_ids, tracked, weights
+from inprocess import context, results, start
 
 from rlx.config.compose import compose
 from rlx.errors import RlxError
 from rlx.launchers.ending import complete
-from rlx.launchers.preflight import Preflight
-from rlx.launchers.start import begin, create_runs
 from rlx.runs.metrics import reports
 from rlx.runs.shards import read_shard
 from rlx.stages.context import Context, Interrupted
@@ -33,21 +31,6 @@ SETTINGS += ["rollout.save_every=4", "eval.every=2", "eval.tasks=2", "eval.varia
 SETTINGS += ["decoding.max_new_tokens=4", "model.prompt.format=raw", "launcher.filesystem_wait_s=0"]
 
 
-def start(cfg, runs_dir):
-    """What the launch command does, up to starting the ranks."""
-    cfg.runs_dir = str(runs_dir)
-    shutil.rmtree(scratch := runs_dir / ".scratch", ignore_errors=True)
-    request = Preflight(scratch).request(cfg)
-    create_runs([request], "sweep")
-    return request.last if request.finished else begin(request)
-
-
-def context(launch, **options):
-    return Context(
-        launch.run, launch.cfg, launch.graph, state_every=launch.cfg.checkpoint.every, cpus=1, **options
-    )
-
-
 def finish(cfg, runs_dir):
     launch = start(cfg, runs_dir)
     tracker = Tracker(launch)
@@ -55,15 +38,6 @@ def finish(cfg, runs_dir):
         walk(ctx, announce=lambda stage: stage.name == "sample" and tracker.mirror.update())
     assert complete(launch, tracker).state == "completed"
     return launch
-
-
-def results(launch):
-    metrics = {
-        (found.stage, key): value
-        for found in reports(launch.run, launch.graph)
-        for key, value in found.values.items()
-    }
-    return weights(launch.run.final), metrics
 
 
 @pytest.fixture(scope="module")
@@ -148,7 +122,7 @@ def test_a_kill_at_every_publishing_point_changes_nothing(cfg, undisturbed, tmp_
 
 def test_the_undisturbed_run_really_trains(undisturbed):
     final, metrics = results(undisturbed)
-    assert final != weights(undisturbed.run.starting_model)
+    assert final != weights(undisturbed.run.source(undisturbed.cfg))
     assert [value for (_, key), value in metrics.items() if key == "train/steps"] == [2, 2, 2]
     assert all(value < 1e-4 for (_, key), value in metrics.items() if key == "train/logprob_gap")
 
@@ -224,7 +198,7 @@ def test_running_out_of_space_spares_the_last_checkpoint(cfg, undisturbed, tmp_p
 def test_an_epoch_without_signal_leaves_the_weights_alone(tmp_path):
     launch = finish(compose([*SETTINGS, "warm_start.steps=0", "reward.jitter=0", "epochs=1"]), tmp_path)
     final, metrics = results(launch)
-    assert final == weights(launch.run.starting_model)
+    assert final == weights(launch.run.source(launch.cfg))
     assert [value for (_, key), value in metrics.items() if key == "train/steps"] == [0]
 
 

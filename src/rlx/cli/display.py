@@ -10,6 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rlx.config.launcher import JOB_KINDS
 from rlx.config.secrets import hide
 from rlx.launchers.preflight import Request
 from rlx.launchers.sbatch import sbatch_settings
@@ -82,10 +83,13 @@ def print_dry_run(request: Request, budget: int) -> None:
     print_table(("stage", "epoch", "array", "after"), rows)
     if len(stages) > _SHOWN_STAGES:
         print(f"... and {len(stages) - _SHOWN_STAGES} more stages, to epoch {cfg.epochs}.")
-    kinds = ["allocation"] if request.launcher == "allocation" else ["prepare", "sample", "grade", "train"]
+    used = {stage.job for stage in graph.stages}
+    kinds = (
+        ["allocation"] if request.launcher == "allocation" else [kind for kind in JOB_KINDS if kind in used]
+    )
     print("sbatch settings" + (", if it ran with launcher=slurm:" if request.launcher == "local" else ":"))
     for kind in (*kinds, "monitor"):
-        settings = sbatch_settings(cfg.launcher.resources(kind))
+        settings = sbatch_settings(cfg.resources(kind))
         setup = settings.pop("setup", [])
         settings |= settings.pop("additional_parameters", {})
         settings["signal"] = f"USR2@{lead}" if (lead := settings.pop("signal_delay_s")) else None

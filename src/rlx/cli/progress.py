@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count, takewhile
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from rlx.runs.launch import Launch
-from rlx.runs.metrics import Report, report
+from rlx.runs.metrics import Report, accuracies, report
 
 
 @contextmanager
@@ -54,13 +55,30 @@ def describe(found: Report, epochs: int) -> str:
         dropped = sum(value for key, value in values.items() if key.endswith("_dropped"))
         return "prepared" + (f"; {dropped} tasks were dropped for over-long prompts" if dropped else "")
     if found.stage.evaluates:
-        scores = [
-            f"{key.split('/')[1]} {value:.1%}" for key, value in values.items() if key.endswith("/accuracy")
-        ]
+        scores = [_score(values, label) for label in accuracies([found])]
         return f"{epoch}  evaluation: {', '.join(scores)}"
+    if found.stage.kind == "reward_model":
+        pairs, right = values["reward_model/pairs"], values.get("reward_model/preference_accuracy")
+        return f"{epoch}  reward model: " + (
+            f"{right:.1%} of {pairs:.0f} pairs ranked right" if pairs else "no pairs"
+        )
     if found.stage.epoch == 0:
         return f"warm start: {values['warm_start/steps']:.0f} steps, loss {values['warm_start/loss']:.3f}"
-    line = f"{epoch}  reward {values['train/reward']:.3f}  accuracy {values['train/accuracy']:.1%}"
-    if not values["train/steps"]:
-        return f"{line}  no learning signal, so the weights are unchanged"
-    return f"{line}  loss {values['train/loss']:.3g}  gradient norm {values['train/grad_norm']:.3g}"
+    parts = [epoch]
+    if "train/reward" in values:
+        parts += [f"reward {values['train/reward']:.3f}", f"accuracy {values['train/accuracy']:.1%}"]
+    if verdicts := values.get("train/judge/verdicts"):
+        parts.append(f"{values['train/judge/unreadable']:.0f} of {verdicts:.0f} verdicts unreadable")
+    if values["train/steps"]:
+        parts += [f"loss {values['train/loss']:.3g}", f"gradient norm {values['train/grad_norm']:.3g}"]
+    else:
+        cause = "no pairs" if values.get("train/pairs") == 0 else "no learning signal"
+        parts.append(f"{cause}, so the weights are unchanged")
+    return "  ".join(parts)
+
+
+def _score(values: dict[str, float], label: str) -> str:
+    """With each turn's accuracy, where there are several."""
+    turns = (values.get(f"eval/{label}/turn_{turn}/accuracy") for turn in count(1))
+    shown = list(takewhile(lambda value: value is not None, turns)) or [values[f"eval/{label}/accuracy"]]
+    return f"{label} " + " then ".join(f"{value:.1%}" for value in shown)

@@ -22,7 +22,7 @@ from rlx.cli.display import (
 )
 from rlx.cli.progress import RunProgress, progress_bars
 from rlx.cli.waiting import wait
-from rlx.config.convert import from_hydra
+from rlx.config.compose import settings_of
 from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
 from rlx.launchers.local import run_here
@@ -60,7 +60,7 @@ def launch_sweep(
     # Settings first: a typo in the last run should not wait for the first one's download.
     for tree, label in zip(trees, labels, strict=True):
         with _naming(label):
-            configs.append(cfg := from_hydra(tree))
+            configs.append(cfg := settings_of(tree))
             restore_secrets(cfg)
             check_settings(cfg)
     with tempfile.TemporaryDirectory(prefix="rlx-") as scratch:

@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.config.convert import as_text, explain, from_hydra, unknown_setting
+from rlx.config.changes import as_text
+from rlx.config.convert import explain, from_hydra, unknown_setting
 from rlx.config.schema import Config
 from rlx.config.secrets import hide, hide_secrets
 from rlx.config.site import site_settings
 from rlx.data.config import DatasetConfig
-from rlx.errors import RlxError
+from rlx.errors import RlxError, require_choice
 from rlx.rewards.config import RewardConfig
 
 
@@ -55,9 +57,28 @@ def compose_for_scoring(overrides: Sequence[str]) -> Config:
 def _compose(name: str, overrides: Sequence[str]) -> Config:
     try:
         with hydra.initialize_config_dir(str(conf_dir()), version_base="1.3"):
-            return from_hydra(hydra.compose(name, list(overrides)))
+            return settings_of(hydra.compose(name, list(overrides)))
     except HydraException as error:
         raise RlxError(explain_hydra(error)) from error
+
+
+def settings_of(tree: DictConfig) -> Config:
+    """With each agent's `preset` replaced by its model and decoding. Needs Hydra running."""
+    cfg = from_hydra(tree)
+    for name, entry in cfg.team.agents.items():
+        if isinstance(entry, dict) and (preset := entry.pop("preset", None)) is not None:
+            choices = sorted(file.stem for file in conf_dir().glob("model/*.yaml"))
+            require_choice(f"team.agents.{name}.preset", preset, choices)
+            other = from_hydra(hydra.compose("config", [f"model={preset}"]))
+            if cfg.model.path is None:
+                # A run in miniature stays one.
+                other.model.path, other.model.tiny = None, cfg.model.tiny
+                other.model.max_prompt_tokens = cfg.model.max_prompt_tokens
+                other.decoding.max_new_tokens = cfg.decoding.max_new_tokens
+            given = {"model": asdict(other.model), "decoding": asdict(other.decoding)}
+            merged = OmegaConf.merge(as_text(given), as_text(entry))
+            cfg.team.agents[name] = OmegaConf.to_container(merged, resolve=True)
+    return cfg
 
 
 def explain_hydra(error: Exception) -> str:
@@ -65,7 +86,7 @@ def explain_hydra(error: Exception) -> str:
     text = str(error)
     if typed := re.match(r"Could not override '([^']+)'\.", text):
         key = typed[1]
-        if re.match(r"launcher\.(\w+\.)?(env|additional_parameters)\.|eval\.variants\.", key):
+        if re.match(r"launcher\.(\w+\.)?(env|additional_parameters)\.|eval\.variants\.|team\.agents\.", key):
             return f"{key} is a new entry. Add it with +{key}=VALUE."
         return unknown_setting(key)
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__

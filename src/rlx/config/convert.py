@@ -1,15 +1,15 @@
 """Between `Config`, Hydra's tree, flat keys and YAML."""
 
-import re
 from dataclasses import asdict, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast, get_args, get_origin
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from rlx.config.changes import as_text
 from rlx.config.schema import Config
 from rlx.config.secrets import hide_secrets
 from rlx.errors import RlxError
@@ -53,18 +53,15 @@ def _build(schema: type, values: dict[str, Any], prefix: str) -> Any:
         if key not in types:
             raise RlxError(unknown_setting(prefix + key))
         nested = next(filter(is_dataclass, (types[key], *get_args(types[key]))), None)
-        is_section = isinstance(nested, type) and isinstance(value, dict)
-        arguments[key] = _build(cast(type, nested), value, f"{prefix}{key}.") if is_section else value
+        if not (isinstance(nested, type) and isinstance(value, dict)):
+            arguments[key] = value
+        elif get_origin(types[key]) is dict:
+            arguments[key] = {
+                name: _build(nested, item, f"{prefix}{key}.{name}.") for name, item in value.items()
+            }
+        else:
+            arguments[key] = _build(nested, value, f"{prefix}{key}.")
     return schema(**arguments)
-
-
-def as_text(value: Any) -> Any:
-    """`value` with every `${` escaped, so that OmegaConf takes none for an interpolation."""
-    if isinstance(value, dict):
-        return {key: as_text(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [as_text(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def explain(error: OmegaConfBaseException) -> str:

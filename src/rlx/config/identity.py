@@ -5,30 +5,42 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
+from functools import cache
 from typing import Any
 
 from rlx.config.convert import flatten
 from rlx.config.schema import Config
+from rlx.config.team import Agent
 from rlx.data.config import DatasetConfig
 from rlx.rewards.config import RESOURCE_KEYS
 from rlx.rewards.sources import without_paths
+from rlx.serving.config import JUDGE_RESOURCE_KEYS
 
 Identity = dict[str, Any]
 
 # These may change when a run is resumed.
 _FREE = (
-    *("epochs", "runs_dir", "name", "launcher", "tracking", "checkpoint"),
-    *("trainer.memory", "rollout.concurrency", "rollout.save_every"),
+    *("epochs", "runs_dir", "name", "launcher", "tracking", "checkpoint", "engine"),
+    *("trainer.memory", "trainer.max_logprob_gap"),
+    *("rollout.concurrency", "rollout.save_every", "rollout.max_trajectories"),
     *(f"reward.{key}" for key in RESOURCE_KEYS),
+    *(f"judge.{key}" for key in JUDGE_RESOURCE_KEYS),
 )
+_COMPARATORS = "trainer.preferences.comparator_paths"
+_NO_DEFAULT = "(not set)"
 
 
 def affects_results(key: str) -> bool:
     return not any(key == free or key.startswith(f"{free}.") for free in _FREE)
 
 
+@cache
 def _defaults() -> dict[str, Any]:
     return flatten(asdict(Config())) | flatten(asdict(DatasetConfig()), "eval.dataset.")
+
+
+def _default(key: str) -> Any:
+    return _defaults().get(re.sub(r"^eval\.datasets\.[^.]+\.", "eval.dataset.", key), _NO_DEFAULT)
 
 
 def identity(cfg: Config, digests: Mapping[str, str]) -> Identity:
@@ -37,13 +49,30 @@ def identity(cfg: Config, digests: Mapping[str, str]) -> Identity:
     values["eval"]["variants"] = {
         name: changes for name, changes in cfg.eval.variants.items() if changes is not None
     }
-    settings = flatten(values) | {key: f"contents {digest[:16]}" for key, digest in digests.items()}
-    defaults = _defaults()
+    del values["team"]["agents"]
+    settings = flatten(values) | _team(cfg)
+    # A digest stands for one of the listed paths.
+    for place, path in enumerate(settings.pop(_COMPARATORS)):
+        settings[f"{_COMPARATORS}.{place}"] = path
+    settings |= {key: f"contents {digest[:16]}" for key, digest in digests.items()}
     return {
         key: value
         for key, value in sorted(settings.items())
-        if affects_results(key) and (key not in defaults or value != defaults[key])
+        if affects_results(key) and value != _default(key)
     }
+
+
+def _team(cfg: Config) -> dict[str, Any]:
+    """The agents' order, and where each departs from the run's own model and decoding."""
+    agents = cfg.agents()
+    if len(agents) == 1:
+        return {}
+    shared = flatten(asdict(Agent("", cfg.model, cfg.decoding)))
+    found: dict[str, Any] = {"team.agents": [agent.name for agent in agents]}
+    for agent in agents:
+        own = flatten(asdict(replace(agent, name="")))
+        found |= {agent.key + key: value for key, value in own.items() if value != shared[key]}
+    return found
 
 
 def default_name(cfg: Config, identity: Identity) -> str:
@@ -53,6 +82,5 @@ def default_name(cfg: Config, identity: Identity) -> str:
 
 
 def differences(stored: Identity, asked: Identity) -> list[str]:
-    defaults = _defaults()
-    pairs = {key: [side.get(key, defaults.get(key)) for side in (stored, asked)] for key in stored | asked}
+    pairs = {key: [side.get(key, _default(key)) for side in (stored, asked)] for key in stored | asked}
     return [f"{key}: {was!r} -> {now!r}" for key, (was, now) in sorted(pairs.items()) if was != now]

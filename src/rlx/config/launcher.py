@@ -8,7 +8,7 @@ from typing import Any
 from rlx.errors import require, require_choice
 
 LAUNCHERS = ("auto", "local", "slurm", "allocation")
-JOB_KINDS = ("prepare", "sample", "grade", "train", "monitor", "allocation")
+JOB_KINDS = ("prepare", "sample", "grade", "judge", "train", "monitor", "allocation")
 
 # Slurm takes one spelling of each of these requests, so the most specific level supplies all of it.
 _GPUS = ("gres", "gpus_per_task", "gpus_per_node")
@@ -109,6 +109,9 @@ class LauncherConfig(Resources):
     filesystem_wait_s: int = 60
     # GPUs that train asks for where no other setting says. Large models raise it.
     default_train_gpus: int = 1
+    # With rollout.staleness, the ranks of a resident run that sample while the others train. None takes half,
+    # and 0 has all ranks take turns.
+    sampler_ranks: int | None = None
     # Environment variables for every stage. Those that look like secrets are never saved.
     env: dict[str, str] = field(default_factory=dict)
     # A command that stages run under, such as [apptainer, exec, --nv, image.sif].
@@ -119,6 +122,8 @@ class LauncherConfig(Resources):
     prepare: Resources = field(default_factory=Resources)
     sample: Resources = field(default_factory=Resources)
     grade: Resources = field(default_factory=Resources)
+    # For a judge's or an expert's jobs, over those of `sample`, or of `grade` where it is an endpoint.
+    judge: Resources = field(default_factory=Resources)
     train: Resources = field(default_factory=Resources)
     # The small job that extends the window or records the run's end.
     monitor: Resources = field(default_factory=Resources)
@@ -133,8 +138,10 @@ class LauncherConfig(Resources):
             ("max_num_timeout", 0),
             ("default_train_gpus", 0),
             ("filesystem_wait_s", 0),
+            ("sampler_ranks", 0),
         ):
-            require(getattr(self, name) >= least, f"{key}.{name}", getattr(self, name), f"at least {least}")
+            value = getattr(self, name)
+            require(value is None or value >= least, f"{key}.{name}", value, f"at least {least}")
         for name in self.env:
             require(name.isidentifier(), f"{key}.env", name, "the name of an environment variable")
         for kind in JOB_KINDS:
@@ -143,28 +150,33 @@ class LauncherConfig(Resources):
             value = getattr(self.monitor, name)
             require(value in (None, 1), f"{key}.monitor.{name}", value, "1")
 
-    def resources(self, kind: str) -> Resources:
-        """What a job of this kind asks for."""
-        if kind == "allocation":
-            found = _overlay(self._largest(), self.allocation)
-        else:
-            shared: dict[str, Any] = {} if kind in ("sample", "train") else dict.fromkeys(_MODEL_ONLY)
-            if kind == "monitor":
-                # It must stay small, whatever the other jobs need.
-                shared |= dict.fromkeys(("cpus_per_task", "mem_gb"))
-                shared["timeout_min"] = min(self.timeout_min or 30, 30)
-            default = _DEFAULTS[kind]
-            if kind == "train":
-                default = replace(default, gpus_per_node=self.default_train_gpus)
-            found = _overlay(_overlay(default, replace(self, **shared)), getattr(self, kind))
+    def resources(self, kind: str, like: str = "sample") -> Resources:
+        """What a job of this kind asks for. A judge's settings lie over those of the kind `like`."""
+        inherited = (
+            _overlay(self._inherited(like), getattr(self, like)) if kind == "judge" else self._inherited(kind)
+        )
+        found = _overlay(inherited, getattr(self, kind))
         found.nodes = found.nodes or 1
         found.tasks_per_node = found.tasks_per_node or found.gpus or 1
         found.signal_delay_s = found.signal_delay_s or 300
         return found
 
+    def _inherited(self, kind: str) -> Resources:
+        if kind == "allocation":
+            return self._largest()
+        shared: dict[str, Any] = {} if kind in ("sample", "train") else dict.fromkeys(_MODEL_ONLY)
+        if kind == "monitor":
+            # It must stay small, whatever the other jobs need.
+            shared |= dict.fromkeys(("cpus_per_task", "mem_gb"))
+            shared["timeout_min"] = min(self.timeout_min or 30, 30)
+        default = _DEFAULTS[kind]
+        if kind == "train":
+            default = replace(default, gpus_per_node=self.default_train_gpus)
+        return _overlay(default, replace(self, **shared))
+
     def _largest(self) -> Resources:
         """Train's settings, grown to fit any stage."""
-        stages = [self.resources(kind) for kind in ("train", "sample", "grade", "prepare")]
+        stages = [self.resources(kind) for kind in ("train", "sample", "judge", "grade", "prepare")]
         most_gpus = max(stages, key=lambda stage: stage.gpus)
         largest = replace(stages[0], **{name: getattr(most_gpus, name) for name in _GPUS})
         for name in ("nodes", "timeout_min", "mem_gb"):
@@ -173,7 +185,7 @@ class LauncherConfig(Resources):
             )
         if largest.mem_gb:
             largest.mem_per_cpu = largest.mem_per_gpu = None
-        ranks = max(stage.tasks_per_node or 1 for stage in stages[:2])
+        ranks = max(stage.tasks_per_node or 1 for stage in stages[:3])
         if not largest.cpus_per_gpu:
             cpus_per_node = max((stage.cpus_per_task or 1) * (stage.tasks_per_node or 1) for stage in stages)
             largest.cpus_per_task = math.ceil(cpus_per_node / ranks)

@@ -4,20 +4,23 @@ A released default never changes, and a new key's default keeps the old behaviou
 only what differs from these defaults.
 """
 
+import math
 import os
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from rlx.config.launcher import LauncherConfig
+from rlx.config.changes import changed, require_label
+from rlx.config.combinations import check_combinations
+from rlx.config.launcher import LauncherConfig, Resources
+from rlx.config.team import Agent, TeamConfig
 from rlx.data.config import DatasetConfig
-from rlx.errors import RlxError, require
+from rlx.errors import require
 from rlx.models.config import ModelConfig
 from rlx.rewards.config import RewardConfig
+from rlx.rewards.feedback import FeedbackConfig
 from rlx.sampling.decoding import Decoding
+from rlx.serving.config import EngineConfig, JudgeConfig
 from rlx.training.config import TrainerConfig, WarmStartConfig
 
 
@@ -37,19 +40,23 @@ class RolloutConfig:
     shards: int = 1
     # How many weight versions the sampler may lag behind.
     staleness: int = 0
+    # Attempts at a task. Each joint action of a turn gets feedback, and a group of its own in the next.
+    turns: int = 1
+    # A group whose mean reward is above this gets no further turn. None always goes on.
+    stop_above: float | None = None
+    # A run whose epochs could have more trajectories than this is refused.
+    max_trajectories: int = 1_000_000
     # Sequences that one rank decodes at once.
     concurrency: int = 64
     # Sequences that one rank samples between saves of its progress.
     save_every: int = 512
 
     def check(self) -> None:
-        _require_at_least(1, self, "rollout.", "tasks", "shards", "concurrency", "save_every")
-        require(self.group_size >= 2, "rollout.group_size", self.group_size, "at least 2, to compare samples")
+        _require_at_least(1, self, "rollout.", "tasks", "shards", "turns", "concurrency", "save_every")
+        _require_at_least(0, self, "rollout.", "staleness")
+        require(math.isfinite(self.stop_above or 0), "rollout.stop_above", self.stop_above, "finite, or null")
         require(
             self.shards <= self.tasks, "rollout.shards", self.shards, f"at most rollout.tasks ({self.tasks})"
-        )
-        require(
-            self.staleness == 0, "rollout.staleness", self.staleness, "0: sampling cannot overlap training"
         )
 
 
@@ -65,12 +72,20 @@ class EvalConfig:
     variants: dict[str, Any] = field(default_factory=dict)
     # Another set to evaluate on: dataset@eval.dataset=NAME.
     dataset: DatasetConfig | None = None
+    # Further sets, each scored on its own: +dataset@eval.datasets.gsm8k=gsm8k.
+    datasets: dict[str, DatasetConfig] = field(default_factory=dict)
 
     def check(self) -> None:
         _require_at_least(1, self, "eval.", "every", "samples")
         _require_at_least(0, self, "eval.", "tasks")
         if self.dataset:
             self.dataset.check("eval.dataset")
+        for name, dataset in self.datasets.items():
+            require_label("eval.datasets", name)
+            require(name not in self.variants, "eval.datasets", name, "a name that no variant has")
+            dataset.check(f"eval.datasets.{name}")
+        for name in self.variants:
+            require_label("eval.variants", name)
 
 
 @dataclass(kw_only=True)
@@ -114,6 +129,9 @@ class Config:
     warm_start: WarmStartConfig = field(default_factory=WarmStartConfig)
     decoding: Decoding = field(default_factory=Decoding)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    team: TeamConfig = field(default_factory=TeamConfig)
+    feedback: FeedbackConfig = field(default_factory=FeedbackConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     # Rounds of sample, grade and train.
     epochs: int = 80
@@ -122,6 +140,7 @@ class Config:
     # The run lives in runs_dir/name. By default the name follows from the settings.
     runs_dir: str = "runs"
     name: str | None = None
+    engine: EngineConfig = field(default_factory=EngineConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
@@ -139,29 +158,71 @@ class Config:
         ):
             known = not os.path.expanduser(path or "").startswith("~")  # noqa: PTH111, as Path's version raises
             require(known, key, path, "a path under the home of a user who exists")
-        for key in ("model", "dataset", "reward", "trainer", "warm_start", "decoding"):
+        for key in ("model", "dataset", "reward", "trainer", "warm_start", "decoding", "feedback", "engine"):
             getattr(self, key).check(key)
-        for part in (self.rollout, self.eval, self.checkpoint, self.tracking, self.launcher):
+        for part in (self.rollout, self.team, self.eval, self.checkpoint, self.tracking, self.launcher):
             part.check()
-        self.trainer.check_family(self.model.family)
-        self.decoding.check_family(self.model.family)
-        for name, decoding in self.eval_decodings().items():
-            decoding.check(f"eval.variants.{name}")
-            decoding.check_family(self.model.family, f"eval.variants.{name}")
+        check_combinations(self)
 
-    def eval_decodings(self) -> dict[str, Decoding]:
-        """The evaluation's variants by name: none if it is turned off."""
-        variants = {} if self.eval.tasks == 0 else self.eval.variants
-        return {name: self._vary(name, changes) for name, changes in variants.items() if changes is not None}
+    def agents(self) -> list[Agent]:
+        return self.team.members(self.model, self.decoding, self.trainer.team)
 
-    def _vary(self, name: str, changes: Any) -> Decoding:
-        key = f"eval.variants.{name}"
-        require(re.fullmatch(r"[\w-]+", name), "eval.variants", name, "a name of letters, digits, - and _")
-        known = [item.name for item in fields(Decoding)]
-        valid = isinstance(changes, dict) and changes.keys() <= set(known)
-        require(valid, key, changes, f"a mapping with keys among {', '.join(known)}")
-        try:
-            typed = OmegaConf.merge(OmegaConf.structured(self.decoding), changes)
-        except OmegaConfBaseException as error:
-            raise RlxError(f"{key}: {str(error).splitlines()[0]}") from error
-        return replace(self.decoding, **OmegaConf.to_container(typed))  # type: ignore[arg-type]
+    def variants(self) -> list[str]:
+        """The evaluation's variants: none if it is turned off."""
+        given = {} if self.eval.tasks == 0 else self.eval.variants
+        return [name for name, changes in given.items() if changes is not None]
+
+    def eval_decodings(self, agent: Agent | None = None) -> dict[str, Decoding]:
+        base = agent.decoding if agent else self.decoding
+        return {
+            name: changed(base, self.eval.variants[name], f"eval.variants.{name}") for name in self.variants()
+        }
+
+    def resources(self, kind: str) -> Resources:
+        """What a job of this kind asks for. One that only calls an endpoint is like a grade job."""
+        if kind == "judge" and self.judge.url:
+            return self.launcher.resources(kind, like="grade")
+        return self.launcher.resources(kind)
+
+    def sampled_weights(self, epoch: int) -> int:
+        """The epoch whose weights draw the samples of `epoch`."""
+        return max(0, epoch - 1 - self.rollout.staleness)
+
+    def sampler_ranks(self, ranks: int) -> int:
+        """How many of a resident run's ranks sample while the others train. With 0, all take turns."""
+        asked = self.launcher.sampler_ranks
+        require(
+            not asked or asked < ranks,
+            "launcher.sampler_ranks",
+            asked,
+            f"fewer than the {ranks} rank(s) in all",
+        )
+        return 0 if not self.rollout.staleness else ranks // 2 if asked is None else asked
+
+    def group_size(self, purpose: str) -> int:
+        """Samples of each task by each agent, in a stage with this purpose."""
+        others = {"": self.rollout.group_size, "eval": self.eval.samples}
+        return others.get(purpose, self.trainer.preferences.candidates)
+
+    @property
+    def joints(self) -> int:
+        """Joint actions at each node of a training epoch."""
+        return int(self.rollout.group_size ** (len(self.agents()) if self.team.joint == "cross" else 1))
+
+    def longest_sequence(self, agent: Agent) -> int:
+        """Tokens that a prompt and its completion can have, with room for a history that is encoded anew."""
+        reply = max(each.max_new_tokens for each in (agent.decoding, *self.eval_decodings(agent).values()))
+        exchange = 2 * reply + self.feedback.max_characters
+        return agent.model.max_prompt_tokens + (self.rollout.turns - 1) * exchange + reply
+
+    @property
+    def collects_pairs(self) -> bool:
+        return self.trainer.method in ("dpo", "rlhf") and self.trainer.preferences.source == "rewards"
+
+    @property
+    def asks_expert(self) -> bool:
+        return self.rollout.turns > 1 and self.feedback.mode == "expert_edits"
+
+    @property
+    def uses_judge(self) -> bool:
+        return self.asks_expert or self.reward.process.enabled

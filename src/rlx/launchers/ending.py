@@ -9,8 +9,9 @@ from rlx.errors import RlxError
 from rlx.launchers import slurm
 from rlx.runs.checkpoints import prune, publish_final
 from rlx.runs.launch import Launch, Outcome
+from rlx.runs.metrics import score_records
 from rlx.runs.owner import Owner
-from rlx.runs.publish import AlreadyPublished
+from rlx.runs.publish import AlreadyPublished, write_json
 from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -23,9 +24,10 @@ def complete(launch: Launch, tracker: Tracker | None = None) -> Outcome:
     """Call when nothing is pending."""
     try:
         with suppress(AlreadyPublished):
-            publish_final(launch.run, launch.cfg)
+            publish_final(launch.run, launch.cfg, launch.graph)
+        write_json(launch.run.path / "scores.json", score_records(launch.run, launch.cfg, launch.graph))
         prune(launch.run, launch.cfg, launch.graph)
-    except RlxError as error:
+    except (RlxError, OSError) as error:
         return conclude(launch, Outcome("failed", f"final/ could not be written. {error}"), tracker)
     return conclude(launch, Outcome("completed"), tracker)
 

@@ -41,9 +41,7 @@ class Job:
         env = os.environ
         self.launch, self.work, self.warnings = launch, work, warnings
         self.unit = None if work == EVERYTHING else launch.graph.unit(work)
-        self.resources: Resources = launch.cfg.launcher.resources(
-            self.unit.stage.kind if self.unit else "allocation"
-        )
+        self.resources: Resources = launch.cfg.resources(self.unit.stage.job if self.unit else "allocation")
         array = "SLURM_ARRAY_JOB_ID" in env
         self.id = (
             f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}" if array else env["SLURM_JOB_ID"]
@@ -84,7 +82,7 @@ class Job:
             if not self.unit:
                 return int(complete(self.launch, self.tracker).state != "completed")
             # A job that overruns its limit takes its dependants with it. The next one can tell MLflow.
-            if self.unit.stage.name in ("prepare", "train", "eval_grade") and not self.warned:
+            if self.unit.stage.measures and not self.warned:
                 self.tracker.flush(patience=max(0, min(60, self._left() - 2 * _LAST_MOMENT_S)))
         return 0
 

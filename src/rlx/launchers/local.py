@@ -68,7 +68,7 @@ def place_here(cfg: LauncherConfig) -> Placement:
     cpus = max(1, len(os.sched_getaffinity(0)) // size)
     threads = min(cpus, cfg.train.cpus_per_task or cfg.cpus_per_task or cpus)
     ranks = [(rank, rank) for rank in range(size)]
-    return Placement(ranks, size, 1, ("127.0.0.1", free_port()), cpus, threads, wants_gpus)
+    return Placement(ranks, size, 1, ("127.0.0.1", free_port()), cpus, threads, gpus > 0)
 
 
 def _gpus() -> int:

@@ -12,14 +12,17 @@ from rlx.config.identity import Identity, default_name, differences, identity
 from rlx.config.launcher import JOB_KINDS
 from rlx.config.schema import Config
 from rlx.config.secrets import HIDDEN, hide
+from rlx.config.sources import sources
 from rlx.data.config import DatasetConfig
 from rlx.data.table import DataSummary, export_tasks
 from rlx.errors import RlxError
 from rlx.hub import is_hub_id
 from rlx.launchers import slurm
 from rlx.launchers.ending import is_active
+from rlx.launchers.fit import check_data, check_models
+from rlx.launchers.local import place_here
 from rlx.launchers.sbatch import adopt_sbatch_variables
-from rlx.models.source import pin_model
+from rlx.models.source import PinnedModel, pin_model
 from rlx.plan import plan
 from rlx.rewards.preflight import preflight as check_reward
 from rlx.rewards.sources import absolute, read_sources
@@ -27,6 +30,7 @@ from rlx.runs.checkpoints import final_is_whole, resume_point
 from rlx.runs.directory import Pins, Run
 from rlx.runs.fingerprint import fingerprint
 from rlx.runs.launch import Launch
+from rlx.serving.config import EngineConfig
 from rlx.tracking.store import choose_uri
 
 log = logging.getLogger(__name__)
@@ -78,38 +82,47 @@ class Preflight:
     _said: set[str] = field(default_factory=set)
 
     def request(self, cfg: Config) -> Request:
+        tracking = replace(cfg.tracking, uri=choose_uri(cfg.tracking.uri))
         cfg = replace(
-            cfg, reward=absolute(cfg.reward), tracking=replace(cfg.tracking, uri=choose_uri(cfg.tracking.uri))
+            cfg, reward=absolute(cfg.reward), tracking=tracking, engine=_absolute_engine(cfg.engine)
         )
         adopt_sbatch_variables(cfg.launcher)
         launcher = choose_launcher(cfg)
-        sources = read_sources(cfg.reward)
-        digests = (
-            {"reward": hashlib.sha256("\0".join(sources.values()).encode()).hexdigest()} if sources else {}
-        )
+        texts = read_sources(cfg.reward)
+        digests = {"reward": hashlib.sha256("\0".join(texts.values()).encode()).hexdigest()} if texts else {}
         # A dry run checks what is on this machine, and downloads nothing.
         downloads = not cfg.launcher.dry_run
 
         tasks, data = None, None
-        datasets = [dataset for dataset in (cfg.dataset, cfg.eval.dataset) if dataset]
+        datasets = [
+            dataset for dataset in (cfg.dataset, cfg.eval.dataset, *cfg.eval.datasets.values()) if dataset
+        ]
         if downloads or not any(dataset.path and is_hub_id(dataset.path) for dataset in datasets):
-            tasks, data = self._once(self._export, cfg.dataset, cfg.eval.dataset)
+            tasks, data = self._once(self._export, cfg.dataset, cfg.eval.dataset, cfg.eval.datasets)
             digests |= data.digests
-            self._check_fit(cfg, data, sources)
+            self._check_fit(cfg, data, tasks, texts)
 
-        model = None
-        if cfg.model.path and (downloads or not is_hub_id(cfg.model.path)):
-            model = self._once(pin_model, cfg.model)
-            assert model
-            if model.revision is None:
-                digests["model.path"] = self._once(fingerprint, Path(model.folder))
+        models: dict[str, PinnedModel] = {}
+        for source in sources(cfg).values():
+            if source.model.path and (downloads or not is_hub_id(source.model.path)):
+                model = self._once(pin_model, source.model, source.any_family)
+                assert model
+                models[source.key] = model
+                if model.revision is None:
+                    digests[source.key] = self._once(fingerprint, Path(model.folder))
+        check_models(cfg, models)
+        if launcher == "local":
+            cfg.sampler_ranks(place_here(cfg.launcher).world_size)
+        elif launcher == "allocation":
+            resources = cfg.resources("allocation")
+            cfg.sampler_ranks((resources.nodes or 1) * (resources.tasks_per_node or 1))
 
         pins = Pins(
             identity=identity(cfg, digests),
             digests=digests,
-            model=asdict(model) if model else None,
+            models={key: asdict(model) for key, model in models.items()},
             data=asdict(data) if data else {},
-            reward_sources=sources,
+            reward_sources=texts,
         )
         runs_dir = Path(cfg.runs_dir).expanduser().resolve()
         cfg = replace(cfg, runs_dir=str(runs_dir), name=cfg.name or default_name(cfg, pins.identity))
@@ -121,17 +134,18 @@ class Preflight:
             self._done[key] = function(*arguments)
         return self._done[key]
 
-    def _export(self, dataset: DatasetConfig, eval_dataset: DatasetConfig | None) -> tuple[Path, DataSummary]:
+    def _export(
+        self, dataset: DatasetConfig, eval_dataset: DatasetConfig | None, more: dict[str, DatasetConfig]
+    ) -> tuple[Path, DataSummary]:
         folder = self.scratch / str(len(self._done))
-        return folder, export_tasks(dataset, eval_dataset, folder)
+        return folder, export_tasks(dataset, eval_dataset, folder, more)
 
-    def _check_fit(self, cfg: Config, data: DataSummary, sources: dict[str, str]) -> None:
-        if cfg.warm_start.steps and "solution" not in data.fields:
-            raise RlxError("A warm start needs a solution for every training task. Set warm_start.steps=0.")
-        notes = [
-            *data.notes,
-            *self._once(check_reward, cfg.reward, sources, set(data.kinds), set(data.fields)),
-        ]
+    def _check_fit(self, cfg: Config, data: DataSummary, tasks: Path, texts: dict[str, str]) -> None:
+        check_data(cfg, data, tasks)
+        notes = list(data.notes)
+        if any(stage.kind == "grade" for stage in plan(replace(cfg, epochs=min(cfg.epochs, 1))).stages):
+            feedback = cfg.feedback if cfg.rollout.turns > 1 else None
+            notes += self._once(check_reward, cfg.reward, texts, set(data.kinds), set(data.fields), feedback)
         if cfg.epochs and data.train < cfg.rollout.tasks:
             notes.append(
                 f"rollout.tasks={cfg.rollout.tasks} is more than there are, so each epoch has them all."
@@ -140,6 +154,13 @@ class Preflight:
             if note not in self._said:
                 self._said.add(note)
                 log.info("%s", note)
+
+
+def _absolute_engine(engine: EngineConfig) -> EngineConfig:
+    if not engine.python or "/" not in engine.python:
+        return engine
+    # Not resolved: a virtual environment's interpreter is a link to another.
+    return replace(engine, python=str(Path(engine.python).expanduser().absolute()))
 
 
 def check_against_directory(request: Request) -> Request:

@@ -133,6 +133,7 @@ def _environment(launch: Launch, place: Placement, rank: int, local: int) -> dic
         "MASTER_ADDR": place.master[0],
         "MASTER_PORT": str(place.master[1]),
         "RLX_CPUS": str(place.cpus),
+        "RLX_GPUS": "1" if place.gpus else "",
     }
     if not place.gpus and "CUDA_VISIBLE_DEVICES" not in launch.cfg.launcher.env:
         env["CUDA_VISIBLE_DEVICES"] = ""

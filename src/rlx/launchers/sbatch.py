@@ -58,7 +58,7 @@ def submit(
     items: Sequence[Any],
 ) -> list[str]:
     """Queue `function(run, launch number, item)` for each item, as one job or one array."""
-    resources = launch.cfg.launcher.resources(kind)
+    resources = launch.cfg.resources(kind)
     name = f"{label}:{launch.run.name}:{launch.token}"
     settings = sbatch_settings(resources)
     code = shlex.quote(str(launch.path / "code"))

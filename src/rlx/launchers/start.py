@@ -69,8 +69,8 @@ def create_runs(requests: Sequence[Request], sweep: str) -> None:
 def _follow_moved_files(request: Request) -> None:
     """The contents are the same, or it would be another run. A hub model stays at its first commit."""
     old, new = request.run.pins, request.pins
-    model = new.model if "model.path" in old.digests else old.model
-    pins = replace(old, model=model, reward_sources=old.reward_sources | new.reward_sources)
+    models = {key: (new if key in old.digests else old).models[key] for key in old.models}
+    pins = replace(old, models=models, reward_sources=old.reward_sources | new.reward_sources)
     if pins != old:
         request.run.repin(pins)
 

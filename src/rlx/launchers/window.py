@@ -10,9 +10,15 @@ from rlx.runs.publish import write_json
 
 
 def next_window(waiting: Sequence[Unit], epochs: int, room: int) -> list[Unit]:
-    """The first of the waiting units: those of `epochs` epochs, as far as there is room in the queue."""
-    first = max(1, waiting[0].stage.epoch) if waiting else 0
-    return [unit for unit in waiting[: max(0, room)] if unit.stage.epoch < first + epochs]
+    """The first of the waiting units: those of `epochs` epochs, as far as there is room in the queue.
+
+    With staleness, the later epochs' sampling that lies between them comes too.
+    """
+    fitting = list(waiting[: max(0, room)])
+    end = max(1, min((unit.stage.epoch for unit in fitting), default=0)) + epochs
+    while fitting and fitting[-1].stage.epoch >= end:
+        fitting.pop()
+    return fitting
 
 
 def room(budget: int) -> int:
@@ -41,7 +47,7 @@ def extend(launch: Launch, pending: Sequence[Unit], queued: Mapping[str, str]) -
             stage = array[0].stage
             parents = [jobs[source.path] for unit in array for source in unit.inputs if source.path in jobs]
             paths = [unit.path for unit in array]
-            ids = sbatch.submit(launch, label, stage.kind, _after("afterok", parents), run_job, paths)
+            ids = sbatch.submit(launch, label, stage.job, _after("afterok", parents), run_job, paths)
             jobs |= zip(paths, ids, strict=True)
             submitted[label] = ids[0].partition("_")[0]
             if len(units) < len(waiting) and not stage.evaluates:

@@ -82,7 +82,7 @@ class LoraConfig:
 
 @dataclass(kw_only=True)
 class Instructions:
-    """What the last user turn becomes, for each kind of task. Only `{question}` is replaced."""
+    """What the last user turn becomes, for each kind of task. `{entry_point}` names the function."""
 
     math: str = "{question}\nWork through it step by step, then give the final answer in \\boxed{}."
     function: str = "{question}\nWrite the solution in Python, inside one ```python code block."

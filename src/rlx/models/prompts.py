@@ -1,14 +1,21 @@
 """From a task to token ids."""
 
+from collections.abc import Sequence
+
 from rlx.data.task import Task
 from rlx.errors import RlxError
 from rlx.models.config import QUESTION, PromptConfig
 from rlx.models.tokenizer import Tokenizer
 
+_ENTRY_POINT = "{entry_point}"
+# Each earlier turn's reply, and the feedback on it.
+History = Sequence[tuple[str, str]]
 
-def encode_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task) -> list[int]:
+
+def encode_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task, history: History = ()) -> list[int]:
+    text = render_prompt(tokenizer, cfg, task, history)
     # A chat format spells out its own special tokens. Raw text gets the tokenizer's, such as Llama's first.
-    return tokenizer.encode(render_prompt(tokenizer, cfg, task), add_special_tokens=cfg.format == "raw")
+    return tokenizer.encode(text, add_special_tokens=cfg.format == "raw")
 
 
 def encode_solution(tokenizer: Tokenizer, task: Task, stop_id: int) -> list[int]:
@@ -16,13 +23,22 @@ def encode_solution(tokenizer: Tokenizer, task: Task, stop_id: int) -> list[int]
         raise RlxError(
             f"Task {task.id} has no solution to train on. Use a dataset that has, or no warm start."
         )
-    return [*tokenizer.encode(task.solution, add_special_tokens=False), stop_id]
+    return encode_reply(tokenizer, task.solution, stop_id)
 
 
-def render_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task) -> str:
+def encode_reply(tokenizer: Tokenizer, text: str, stop_id: int) -> list[int]:
+    return [*tokenizer.encode(text, add_special_tokens=False), stop_id]
+
+
+def render_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task, history: History = ()) -> str:
     turns = _turns(cfg, task)
+    for reply, feedback in history:
+        turns += [
+            {"role": "assistant", "content": task.prefix + reply},
+            {"role": "user", "content": feedback},
+        ]
     if cfg.format == "raw":
-        text = "\n\n".join(turn["content"] for turn in turns)
+        text = "\n\n".join(turn["content"] for turn in turns) + ("\n\n" if history else "")
     elif cfg.format == "chatml":
         text = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)
         text += "<|im_start|>assistant<think>\n" if cfg.start_with_think else "<|im_start|>assistant\n"
@@ -45,7 +61,10 @@ def _turns(cfg: PromptConfig, task: Task) -> list[dict[str, str]]:
     turns = [dict(turn) for turn in task.messages]
     if asked := [turn for turn in turns if turn["role"] == "user"]:
         # Not str.format: templates and questions are full of braces.
-        asked[-1]["content"] = getattr(cfg.instructions, task.kind).replace(QUESTION, asked[-1]["content"])
+        template = getattr(cfg.instructions, task.kind)
+        if _ENTRY_POINT in template:
+            template = template.replace(_ENTRY_POINT, task.entry_point or "the function")
+        asked[-1]["content"] = template.replace(QUESTION, asked[-1]["content"])
     if cfg.system is not None and all(turn["role"] != "system" for turn in turns):
         turns.insert(0, {"role": "system", "content": cfg.system})
     return turns

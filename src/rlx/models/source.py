@@ -21,7 +21,7 @@ class PinnedModel:
     model_type: str
 
 
-def pin_model(cfg: ModelConfig) -> PinnedModel | None:
+def pin_model(cfg: ModelConfig, any_family: bool = False) -> PinnedModel | None:
     """Fetch and check everything that jobs will read. None means that the weights are to be generated."""
     if cfg.path is None:
         return None
@@ -30,7 +30,7 @@ def pin_model(cfg: ModelConfig) -> PinnedModel | None:
     if cfg.from_autoregressive:
         if checkpoint.family != "autoregressive" and not checkpoint.is_converted:
             raise RlxError(f"{cfg.path} is a diffusion model already. Choose the model= of its family.")
-    elif checkpoint.family != cfg.family:
+    elif checkpoint.family != cfg.family and not any_family:
         raise RlxError(
             f"{cfg.path} is of the {checkpoint.family} family, but model={cfg.name} is set up for the "
             f"{cfg.family} family. Choose a model= whose architecture is like {checkpoint.model_type}."

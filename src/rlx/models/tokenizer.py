@@ -32,6 +32,14 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
     return Qwen2Tokenizer.from_pretrained(folder)
 
 
+def require_same_vocabulary(policy: Path, value: Path) -> None:
+    if load_tokenizer(policy).get_vocab() != load_tokenizer(value).get_vocab():
+        raise RlxError(
+            "The value model reads the policy's token ids, and its tokenizer is another. Set "
+            "trainer.value.path to a model with the policy's tokenizer, or to null."
+        )
+
+
 def decode(tokenizer: Tokenizer, completion: Completion) -> str:
     """The text that graders read: no stop token and no other special token."""
     tokens = completion.tokens[:-1] if completion.stop_reason == "stop" else completion.tokens

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlx.config.schema import Config
 from rlx.errors import RlxError
-from rlx.plan import Graph, Stage, Unit
+from rlx.plan import Graph, Stage, Unit, weights_in_reach
 from rlx.runs.directory import Run
 from rlx.runs.metrics import scores
 from rlx.runs.publish import (
@@ -20,12 +20,12 @@ from rlx.runs.publish import (
     read_json,
     read_manifest,
 )
+from rlx.runs.timing import TIME
 
 log = logging.getLogger(__name__)
 
 # In a train stage's output. It tells a state that has gone missing from one that was never saved.
 CHECKPOINT = "_checkpoint.json"
-_ARRAYS = ("sample", "grade", "eval_sample", "eval_grade")
 
 
 def _train(epoch: int) -> Unit:
@@ -64,20 +64,21 @@ def rewind(run: Run, graph: Graph) -> None:
             # The stage's own output goes first, because it is what vouches for the other two.
             for folder in (run.output(_train(epoch)), run.state(epoch), run.weights(epoch)):
                 discard(folder)
-        for parent in (run.epoch(epoch), *_output_parents(run, epoch)):
+        for parent in _output_parents(run, epoch):
             clear_drafts(parent)
     clear_drafts(run.path)
     while _discard_damaged_inputs(run, graph):
         pass
     for epoch in run.epochs():
-        if epoch > settled:
-            _discard_orphans(run, epoch)
+        while epoch > settled and _discard_orphans(run, epoch):
+            pass
 
 
 def _output_parents(run: Run, epoch: int) -> list[Path]:
-    """The folders of an epoch's shards and saved parts, each after those that it is made from."""
+    """The folders that hold an epoch's outputs, shards and saved parts."""
     folder = run.epoch(epoch)
-    return [*(folder / name for name in _ARRAYS), folder / "progress", *folder.glob("progress/[!.]*")]
+    inside = [*folder.glob("[!.]*"), *folder.glob("progress/[!.]*")]
+    return [folder, *(each for each in inside if not is_published(each))]
 
 
 def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
@@ -95,15 +96,18 @@ def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
     return found
 
 
-def _discard_orphans(run: Run, epoch: int) -> None:
+def _discard_orphans(run: Run, epoch: int) -> bool:
     """Drop the epoch's outputs whose inputs are gone, or have been made again."""
+    found = False
     for folder in (path for parent in _output_parents(run, epoch) for path in parent.glob("[!.]*")):
         if not is_published(folder):
             continue
         for path, recorded in read_manifest(folder).inputs.items():
             if not is_published(run.path / path) or read_manifest(run.path / path).id != recorded:
                 discard(folder)
+                found = True
                 break
+    return found
 
 
 def prune(run: Run, cfg: Config, graph: Graph) -> None:
@@ -115,7 +119,8 @@ def prune(run: Run, cfg: Config, graph: Graph) -> None:
         return
     keep = cfg.checkpoint.keep
     # Pending work is read before the scores, so that an evaluation ending now is in one or the other.
-    kept = {unit.stage.weights for unit in run.pending(graph)} | {states[-1], *trained[-keep.last :]}
+    kept = {unit.stage.weights for unit in run.pending(graph)} | set(trained[-keep.last :])
+    kept |= weights_in_reach(cfg, states[-1]) | weights_in_reach(cfg, trained[-1])
     kept |= {epoch for epoch in trained if keep.every and epoch % keep.every == 0}
     if keep.best and set(stored) - kept:
         score = scores(run, graph)
@@ -126,6 +131,11 @@ def prune(run: Run, cfg: Config, graph: Graph) -> None:
         discard(run.state(epoch))
     for epoch in set(stored) - kept:
         discard(run.weights(epoch))
+    fitted = [epoch for epoch in trained if epoch <= states[-1] and is_published(run.reward_weights(epoch))]
+    for epoch in fitted[:-1]:
+        discard(run.reward_weights(epoch))
+    for epoch in trained[:-1] if cfg.trainer.lora.rank else ():
+        discard(run.output(Unit(Stage("merge", epoch))))
 
 
 def final_is_whole(run: Run) -> bool:
@@ -133,20 +143,30 @@ def final_is_whole(run: Run) -> bool:
     return not damage(run.final, suffix=".safetensors")
 
 
-def publish_final(run: Run, cfg: Config) -> None:
+def publish_final(run: Run, cfg: Config, graph: Graph) -> None:
     if final_is_whole(run):
         return
-    source = run.model(cfg, cfg.epochs)
-    if source == run.weights(cfg.epochs) and (problem := damage(source)):
+    merged = [run.output(*stage.units) for stage in graph.named("merge")]
+    trained = [run.weights(stage.epoch) for stage in graph.named("train")[-1:]]
+    latest = next(iter(merged + trained), None)
+    if latest and (problem := damage(latest)):
         raise RlxError(f"{problem}.")
     discard(run.final)
     with publishing(run.final) as draft:
-        for file in source.iterdir():
-            if file.is_file() and file.name != MANIFEST:
-                try:
-                    # Weights are large and never edited; the rest is copied so that editing it is harmless.
-                    (os.link if file.suffix == ".safetensors" else shutil.copyfile)(
-                        file.resolve(), draft / file.name
-                    )
-                except OSError:
-                    shutil.copyfile(file, draft / file.name)
+        for agent in cfg.agents():
+            _copy_model(
+                latest / agent.folder if latest else run.source(cfg, agent.name), draft / agent.folder
+            )
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    target.mkdir(exist_ok=True)
+    for file in source.iterdir():
+        if file.is_file() and file.name not in (MANIFEST, TIME):
+            try:
+                # Weights are large and never edited; the rest is copied so that editing it is harmless.
+                (os.link if file.suffix == ".safetensors" else shutil.copyfile)(
+                    file.resolve(), target / file.name
+                )
+            except OSError:
+                shutil.copyfile(file, target / file.name)

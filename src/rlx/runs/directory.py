@@ -11,6 +11,8 @@ from typing import Any
 from rlx.config.convert import to_yaml
 from rlx.config.identity import Identity
 from rlx.config.schema import Config
+from rlx.config.sources import sources
+from rlx.config.team import LONE
 from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit
 from rlx.runs.code import describe_code
@@ -27,8 +29,8 @@ class Pins:
     identity: Identity
     # Content hashes of local files, by the setting that names each.
     digests: dict[str, str]
-    # The starting model's folder and hub commit; None where its weights are generated.
-    model: dict[str, Any] | None
+    # Each model's folder and hub commit, by the setting that names it.
+    models: dict[str, dict[str, Any]]
     data: dict[str, Any]
     # The text of the user's reward files, by path.
     reward_sources: dict[str, str]
@@ -88,8 +90,8 @@ class Run:
     def final(self) -> Path:
         return self.path / "final"
 
-    def tasks(self, split: str) -> Path:
-        return self.path / "tasks" / f"{split}.parquet"
+    def tasks(self, table: str) -> Path:
+        return self.path / "tasks" / f"{table}.parquet"
 
     def output(self, unit: Unit) -> Path:
         return self.path / unit.path
@@ -121,6 +123,9 @@ class Run:
     def state(self, epoch: int) -> Path:
         return self.epoch(epoch) / "state"
 
+    def reward_weights(self, epoch: int) -> Path:
+        return self.epoch(epoch) / "reward_weights"
+
     def progress(self, unit: Unit) -> Path:
         """Holds the saved parts of a unit that is not finished."""
         return self.epoch(unit.stage.epoch) / "progress" / f"{unit.stage.name}-{unit.shard or 0:04d}"
@@ -128,12 +133,9 @@ class Run:
     def saved_parts(self, unit: Unit) -> list[Path]:
         return sorted(self.progress(unit).glob("[!.]*"))
 
-    @property
-    def starting_model(self) -> Path:
-        """The weights before any warm start."""
-        model = self.pins.model
-        return Path(model["folder"]) if model else self.path / "prepare" / "model"
-
-    def model(self, cfg: Config, epoch: int) -> Path:
-        """The model as it is after `epoch`."""
-        return self.weights(epoch) if epoch or cfg.warm_start.steps else self.starting_model
+    def source(self, cfg: Config, role: str = LONE) -> Path:
+        """The weights that a role starts from, before any warm start."""
+        source = sources(cfg)[role]
+        if source.is_made:
+            return self.path / "prepare" / "models" / role
+        return Path(self.pins.models[source.key]["folder"])

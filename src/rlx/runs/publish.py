@@ -130,11 +130,11 @@ def read_json(path: Path) -> Any:
 
 def appears(path: Path, patience: float, give_up: Callable[[], bool] = lambda: False) -> bool:
     """Wait for a file that another node has written."""
-    deadline = time.monotonic() + patience
+    began = time.monotonic()
     while not path.exists():
-        if time.monotonic() >= deadline or give_up():
+        if (waited := time.monotonic() - began) >= patience or give_up():
             return False
-        time.sleep(0.2)
+        time.sleep(min(0.01 + waited / 50, 0.5))
         # Listing a folder makes NFS forget that a name in it was absent.
         any(next(parent for parent in path.parents if parent.is_dir()).iterdir())
     return True

@@ -1,30 +1,27 @@
 """What a stage works with. Everything heavy is loaded on first use and kept for the next stage."""
 
-import logging
-import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlx.config.schema import Config
+from rlx.config.sources import Source, sources
+from rlx.config.team import Agent
 from rlx.data.table import TaskTable
 from rlx.errors import RlxError
 from rlx.plan import Graph, Unit
 from rlx.rewards.grader import Grader
 from rlx.runs.directory import Run
 from rlx.runs.fingerprint import fingerprint
-from rlx.runs.publish import MANIFEST, appears, damage, is_published, publishing
-from rlx.training.config import TrainerConfig
+from rlx.runs.publish import MANIFEST, appears, damage, publishing
+from rlx.runs.timing import Clock
 from rlx.world import World
 
 if TYPE_CHECKING:
-    from rlx.models.policy import Policy
-    from rlx.training.trainer import Trainer
-
-log = logging.getLogger(__name__)
+    from rlx.stages.residents import Residents
 
 
 class Interrupted(Exception):
@@ -42,12 +39,15 @@ class Context(ExitStack):
     # CPUs that this rank may keep busy; None for all that it can see.
     cpus: int | None = None
     warned: Callable[[], bool] = lambda: False
+    clock: Clock = field(default_factory=Clock)
 
     def __post_init__(self) -> None:
         super().__init__()
-        # Each with the epoch whose weights it holds.
-        self._policy: tuple[int, Policy] | None = None
-        self._trainer: tuple[int, Trainer] | None = None
+        self.agents = self.cfg.agents()
+        self.sources: dict[str, Source] = sources(self.cfg)
+        self.table = cache(lambda name: TaskTable(self.run.tasks(name)))
+        self.tokenizer = cache(self._load_tokenizer)
+        self.pinned = cache(self._check_pinned)
 
     def require(self, folder: Path) -> Path:
         """Slurm starts a job whose failed parent it has forgotten, so no input is taken on trust."""
@@ -62,92 +62,54 @@ class Context(ExitStack):
             self.require(self.run.output(source))
         return self.run.input_ids(unit)
 
-    def starting_model(self) -> Path:
-        folder, pinned = self.run.starting_model, self.run.pins.digests.get("model.path")
-        if not folder.is_dir():
-            raise RlxError(f"The model {folder} is not visible here. It must be on a shared file system.")
-        if pinned and fingerprint(folder) != pinned:
-            raise RlxError(f"The model in {folder} has changed since the run was launched. Restore it.")
-        return folder
+    @contextmanager
+    def publishing(self, unit: Unit, tokens: float = 0) -> Iterator[Path]:
+        """For one rank to publish the unit's output, with where it came from and how long it took."""
+        with publishing(self.run.output(unit), self.require_inputs(unit)) as draft:
+            yield draft
+            self.clock.record(draft, [self.run.output(source) for source in unit.inputs], tokens)
 
-    def model(self, epoch: int) -> Path:
-        folder = self.run.model(self.cfg, epoch)
-        return self.starting_model() if folder == self.run.starting_model else self.require(folder)
+    def source(self, role: str) -> Path:
+        """The weights that a role starts from."""
+        if not self.sources[role].is_made:
+            return self.pinned(self.sources[role].key)
+        self.require(self.run.path / "prepare")
+        return self.run.source(self.cfg, role)
 
-    @cached_property
-    def tables(self) -> dict[str, TaskTable]:
-        return {split: TaskTable(self.run.tasks(split)) for split in ("train", "eval")}
+    def model(self, epoch: int, agent: Agent) -> Path:
+        if epoch or self.cfg.warm_start.steps:
+            return self.require(self.run.weights(epoch)) / agent.folder
+        return self.source(agent.name)
 
     @cached_property
     def grader(self) -> Grader:
-        workers = self.cfg.reward.workers or self.cpus
+        cfg = self.cfg
         grader = Grader(
-            self.cfg.reward, self.run.pins.reward_sources, workers=workers, hidden=[self.run.path.parent]
+            cfg.reward,
+            self.run.pins.reward_sources,
+            feedback=cfg.feedback if cfg.rollout.turns > 1 else None,
+            workers=cfg.reward.workers or self.cpus,
+            hidden=[self.run.path.parent],
         )
         return self.enter_context(grader)
 
     @cached_property
-    def tokenizer(self) -> Any:
+    def residents(self) -> "Residents":
+        from rlx.stages.residents import Residents
+
+        self.callback((residents := Residents(self)).close)
+        return residents
+
+    def _check_pinned(self, key: str) -> Path:
+        folder, digest = Path(self.run.pins.models[key]["folder"]), self.run.pins.digests.get(key)
+        if not folder.is_dir():
+            raise RlxError(f"The model {folder} is not visible here. It must be on a shared file system.")
+        if digest and fingerprint(folder) != digest:
+            raise RlxError(f"The model in {folder} has changed since the run was launched. Restore it.")
+        return folder
+
+    def _load_tokenizer(self, role: str) -> Any:
         from rlx.models.tokenizer import load_tokenizer
 
-        return load_tokenizer(self.run.path / "prepare" / "tokenizer")
-
-    def policy(self, epoch: int) -> "Policy":
-        """The sampler's own copy of the weights after `epoch`. Collective."""
-        from rlx.models.loading import load_policy
-
-        _check_gpus()
-        if not (self._policy and self._policy[0] == epoch):
-            if self._policy and self._trainer and self._trainer[0] == epoch:
-                self._trainer[1].copy_weights_to(self._policy[1])
-                self._policy = epoch, self._policy[1]
-            else:
-                # Let go of the old copy first, so that the device never holds two.
-                self._policy = None
-                self._policy = epoch, load_policy(self.model(epoch), dtype=self.cfg.model.dtype)
-        return self._policy[1]
-
-    def take_trainer(self, epoch: int) -> "Trainer":
-        """The trainer as it was after `epoch`, for the caller to change. Collective."""
-        held, self._trainer = self._trainer, None
-        if held and held[0] == epoch:
-            return held[1]
-        state = self.require(self.run.state(epoch)) if epoch else None
-        return self.load_trainer(self.cfg.trainer, self.model(epoch), state)
-
-    def load_trainer(self, settings: TrainerConfig, weights: Path, state: Path | None = None) -> "Trainer":
-        from rlx.training.trainer import Trainer
-
-        _check_gpus()
-        trainer = Trainer(weights, settings, self.world, self.cfg.model.dtype)
-        if state:
-            trainer.load_state(state)
-        return trainer
-
-    def hold_trainer(self, epoch: int, trainer: "Trainer") -> None:
-        self._trainer = epoch, trainer
-
-    def save_state(self) -> None:
-        """Publish the optimiser state that is in memory, unless it is on disk already. Collective."""
-        if self._trainer:
-            epoch, trainer = self._trainer
-            if not self.world.broadcast(is_published(self.run.state(epoch))):
-                with publishing(self.run.state(epoch), world=self.world) as draft:
-                    trainer.save_state(draft)
-
-
-@cache
-def _check_gpus() -> None:
-    """A rank that was given GPUs must not quietly spend days on the CPU beside them."""
-    import torch
-
-    given = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if given == "" or torch.cuda.is_available():
-        return
-    if Path("/dev/nvidiactl").exists():
-        raise RlxError(
-            f"This machine has an NVIDIA driver, but torch {torch.__version__} cannot use CUDA. Install a "
-            "torch that matches the driver, or set launcher.gpus_per_node=0 to run on the CPU."
-        )
-    if given:
-        log.warning("Running on the CPU: GPUs were assigned (%s), but this machine has no driver.", given)
+        with self.clock.loading():
+            return load_tokenizer(self.run.path / "prepare" / "tokenizers" / role)

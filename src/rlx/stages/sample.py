@@ -1,110 +1,123 @@
-"""Draws completions, for training or for evaluation."""
+"""Draws each agent's completions at every node of a turn, for training, for pairs or for evaluation."""
 
-import logging
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlx.models.policy import Policy
+from rlx.config.sources import rival_role
+from rlx.config.team import Agent
+from rlx.data.task import Task
 from rlx.models.prompts import encode_prompt
 from rlx.models.tokenizer import decode
-from rlx.plan import Unit
-from rlx.runs.publish import discard, is_published, publishing
-from rlx.runs.shards import read_shard, write_shard
+from rlx.plan import Stage, Unit
+from rlx.sampling.decoding import Decoding
 from rlx.seeds import derive_seed
-from rlx.stages.context import Context, Interrupted
-from rlx.stages.tasks import split_of, stage_tasks
-from rlx.training.batching import split_evenly
+from rlx.serving.sampler import Sampler
+from rlx.stages.context import Context
+from rlx.stages.parts import Part, work_in_parts
+from rlx.stages.tasks import as_seen_by, read_tasks
 from rlx.trajectory import Trajectory
-
-log = logging.getLogger(__name__)
+from rlx.tree import Node, grouped, next_nodes
 
 
 @dataclass(frozen=True)
-class Part:
-    """Tasks that one rank samples in one go. A resume divides them in the same way, whatever is done."""
+class Speaker:
+    """The model that answers for one agent."""
 
-    unit: Unit
-    tasks: Sequence[int]
-    folder: Path
+    index: int
+    agent: Agent
+    role: str
+    sampler: Sampler | None
 
 
 def sample(ctx: Context, units: Sequence[Unit]) -> None:
-    stage = units[0].stage
-    assert stage.shards and stage.weights is not None
-    todo = ctx.world.select(units, lambda unit: not ctx.run.published(unit))
-    inputs = ctx.require_inputs(units[0])
-    policy = ctx.policy(stage.weights)
-
-    shards = split_evenly(stage_tasks(ctx, stage), stage.shards)
-    # Enough pieces to give every rank the same number, however few shards there are.
-    pieces = ctx.world.size // math.gcd(ctx.world.size, len(units))
-    parts = {unit: _parts(ctx, unit, shards[unit.shard or 0], pieces) for unit in todo}
-    every_part = [part for unit in todo for part in parts[unit]]
-    mine = list(ctx.world.share(ctx.world.select(every_part, lambda part: not is_published(part.folder))))
-    while mine:
-        part = mine.pop(0)
-        trajectories = _draw(ctx, policy, part)
-        with publishing(part.folder, inputs) as draft:
-            write_shard(draft, trajectories, graded=False)
-        log.info("Sampled %d completions into %s.", len(trajectories), part.folder.relative_to(ctx.run.path))
-        if ctx.warned():
-            break
-    if ctx.world.any(bool(mine)):
-        raise Interrupted
-
-    for unit in ctx.world.share([unit for unit in todo if len(parts[unit]) > 1]):
-        with publishing(ctx.run.output(unit), inputs) as draft:
-            gathered = [item for part in parts[unit] for item in read_shard(ctx.require(part.folder))]
-            write_shard(draft, gathered, graded=False)
-        discard(ctx.run.progress(unit))
+    models = [_model(ctx, units[0].stage, agent) for agent in ctx.agents]
+    drivers = ctx.residents.drivers([weights for _, weights in models])
+    speakers = [
+        Speaker(index, agent, role, ctx.residents.sampler(role, agent, weights, ctx.world.rank in drivers))
+        for index, (agent, (role, weights)) in enumerate(zip(ctx.agents, models, strict=True))
+    ]
+    work_in_parts(ctx, units, drivers, lambda part: _sample_part(ctx, speakers, part))
 
 
-def _samples_per_task(ctx: Context, unit: Unit) -> int:
-    return ctx.cfg.eval.samples if unit.stage.evaluates else ctx.cfg.rollout.group_size
+def _model(ctx: Context, stage: Stage, agent: Agent) -> tuple[str, Path]:
+    assert stage.weights is not None
+    if stage.purpose == "rival" and (role := rival_role(agent)) in ctx.sources:
+        return role, ctx.source(role)
+    return agent.name, ctx.model(stage.weights, agent)
 
 
-def _parts(ctx: Context, unit: Unit, tasks: Sequence[int], pieces: int) -> list[Part]:
-    sequences = len(tasks) * _samples_per_task(ctx, unit)
-    count = min(len(tasks), pieces * math.ceil(sequences / pieces / ctx.cfg.rollout.save_every))
-    if count <= 1:
-        return [Part(unit, tasks, ctx.run.output(unit))]
-    folder = ctx.run.progress(unit)
+def _sample_part(ctx: Context, speakers: Sequence[Speaker], part: Part) -> list[Trajectory]:
+    stage = part.unit.stage
+    tasks = read_tasks(ctx, stage, part.tasks)
+    variants: Sequence[str | None] = ctx.cfg.variants() if stage.evaluates else [None]
+    if stage.turn:
+        nodes = next_nodes(part.earlier(ctx), stage.turn)
+    else:
+        nodes = [Node(*key, variant) for key in part.tasks for variant in variants]
+
+    # By node, so that a shard's order does not depend on how it was divided.
+    found: list[list[Trajectory]] = [[] for _ in nodes]
+    for speaker in speakers:
+        ctx.residents.rest(but=speaker.sampler)
+        decodings = ctx.cfg.eval_decodings(speaker.agent)
+        for variant, places in grouped(range(len(nodes)), lambda place: nodes[place].variant).items():
+            asked = [(nodes[place], tasks[nodes[place].dataset, nodes[place].task]) for place in places]
+            decoding = decodings[variant] if variant else speaker.agent.decoding
+            for place, group in zip(places, _groups(ctx, stage, speaker, decoding, asked), strict=True):
+                found[place] += group
+    return [item for node in found for item in node]
+
+
+def _groups(
+    ctx: Context, stage: Stage, speaker: Speaker, decoding: Decoding, asked: Sequence[tuple[Node, Task]]
+) -> list[list[Trajectory]]:
+    cfg, agent, tokenizer = ctx.cfg, speaker.agent, ctx.tokenizer(speaker.role)
+    assert speaker.sampler and stage.weights is not None
+    # An evaluation follows each of its first samples through the turns, and does not branch.
+    size = 1 if stage.evaluates and stage.turn else cfg.group_size(stage.purpose)
+    prompts = [
+        encode_prompt(
+            tokenizer, agent.model.prompt, as_seen_by(agent, ctx.agents, task), node.history(speaker.index)
+        )
+        for node, task in asked
+    ]
+    completions = speaker.sampler.generate(
+        [prompt for prompt in prompts for _ in range(size)],
+        decoding,
+        seeds=[
+            derive_seed(cfg.seed, decoding.seed, *_place(stage, node, speaker.index, number))
+            for node, _ in asked
+            for number in range(size)
+        ],
+        concurrency=cfg.rollout.concurrency,
+    )
+    texts = [tokenizer.decode(prompt) for prompt in prompts]
     return [
-        Part(unit, share, folder / f"{index}-of-{count}")
-        for index, share in enumerate(split_evenly(tasks, count))
+        [
+            Trajectory(
+                task=node.task,
+                task_id=str(task.id),
+                dataset=node.dataset,
+                variant=node.variant,
+                agent=speaker.index,
+                turn=stage.turn,
+                parent=node.parent,
+                sample=number,
+                prompt_ids=prompts[place],
+                completion=completion,
+                versions=[stage.weights] * len(completion.tokens),
+                prompt=texts[place],
+                text=decode(tokenizer, completion),
+            )
+            for number, completion in enumerate(completions[place * size : (place + 1) * size])
+        ]
+        for place, (node, task) in enumerate(asked)
     ]
 
 
-def _draw(ctx: Context, policy: Policy, part: Part) -> list[Trajectory]:
-    cfg, stage = ctx.cfg, part.unit.stage
-    assert stage.weights is not None
-    tasks = dict(zip(part.tasks, ctx.tables[split_of(stage)].take(part.tasks), strict=True))
-    prompts = {index: encode_prompt(ctx.tokenizer, cfg.model.prompt, task) for index, task in tasks.items()}
-    texts = {index: ctx.tokenizer.decode(prompt) for index, prompt in prompts.items()}
-    wanted = [(index, number) for index in tasks for number in range(_samples_per_task(ctx, part.unit))]
-
-    trajectories = []
-    for variant, decoding in cfg.eval_decodings().items() if stage.evaluates else [(None, cfg.decoding)]:
-        completions = policy.generate(
-            [prompts[index] for index, _ in wanted],
-            decoding,
-            seeds=[derive_seed(cfg.seed, decoding.seed, stage.epoch, variant or "", *key) for key in wanted],
-            concurrency=cfg.rollout.concurrency,
-        )
-        trajectories += [
-            Trajectory(
-                task=index,
-                task_id=str(tasks[index].id),
-                sample=number,
-                variant=variant,
-                prompt_ids=prompts[index],
-                completion=completion,
-                versions=[stage.weights] * len(completion.tokens),
-                prompt=texts[index],
-                text=decode(ctx.tokenizer, completion),
-            )
-            for (index, number), completion in zip(wanted, completions, strict=True)
-        ]
-    return trajectories
+def _place(stage: Stage, node: Node, agent: int, number: int) -> list[int | str]:
+    """Names one sample among all of a run's, to key its randomness."""
+    purpose = "" if stage.evaluates else stage.purpose
+    branch: list[int | str] = [purpose, node.dataset or "", agent, stage.turn, node.parent or 0]
+    return [stage.epoch, node.variant or "", node.task, number, *(branch if any(branch) else [])]

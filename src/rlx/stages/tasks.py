@@ -1,31 +1,61 @@
-"""Which tasks each epoch works on."""
+"""Which tasks each epoch works on, and how an agent is asked them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlx.config.team import Agent
+from rlx.data.task import Task
 from rlx.plan import Stage
 from rlx.runs.publish import read_json
 from rlx.seeds import derive_seed
 from rlx.stages.context import Context
+from rlx.tree import grouped
 
 DROPPED = "dropped.json"
+# A further evaluation set's name, or else None, and a position in the table.
+TaskKey = tuple[str | None, int]
 
 
-def split_of(stage: Stage) -> str:
-    return "eval" if stage.evaluates else "train"
+def table_name(evaluates: bool, dataset: str | None = None) -> str:
+    return f"eval-{dataset}" if dataset else "eval" if evaluates else "train"
 
 
-def usable(ctx: Context, split: str) -> NDArray[np.int64]:
+def usable(ctx: Context, table: str) -> NDArray[np.int64]:
     """Positions of the tasks whose prompts fit."""
-    dropped = read_json(ctx.run.path / "prepare" / DROPPED)[split]
-    return np.delete(np.arange(len(ctx.tables[split])), dropped)
+    dropped = read_json(ctx.require(ctx.run.path / "prepare") / DROPPED)[table]
+    return np.delete(np.arange(len(ctx.table(table))), dropped)
 
 
-def stage_tasks(ctx: Context, stage: Stage) -> list[int]:
-    positions = usable(ctx, split_of(stage))
-    if stage.evaluates:
-        return list(positions[: ctx.cfg.eval.tasks].tolist())
-    return list(positions[draw(len(positions), ctx.cfg.rollout.tasks, ctx.cfg.seed, stage.epoch)].tolist())
+def stage_tasks(ctx: Context, stage: Stage) -> list[list[TaskKey]]:
+    """The stage's tasks from each of its tables."""
+    cfg = ctx.cfg
+    if not stage.evaluates:
+        positions = usable(ctx, "train")
+        chosen = positions[draw(len(positions), cfg.rollout.tasks, cfg.seed, stage.epoch)]
+        return [[(None, position) for position in chosen.tolist()]]
+    return [
+        [(name, position) for position in usable(ctx, table_name(True, name))[: cfg.eval.tasks].tolist()]
+        for name in (None, *cfg.eval.datasets)
+    ]
+
+
+def read_tasks(ctx: Context, stage: Stage, keys: Iterable[TaskKey]) -> dict[TaskKey, Task]:
+    found: dict[TaskKey, Task] = {}
+    for dataset, wanted in grouped(dict.fromkeys(keys), lambda key: key[0]).items():
+        table = ctx.table(table_name(stage.evaluates, dataset))
+        found |= zip(wanted, table.take([position for _, position in wanted]), strict=True)
+    return found
+
+
+def as_seen_by(agent: Agent, team: Sequence[Agent], task: Task) -> Task:
+    """A task's prefix starts only the last agent's turn, and an agent may have solutions of its own."""
+    if agent.solution:
+        solution = task.row.get(agent.solution)
+        task = replace(task, solution=None if solution is None else str(solution))
+    return task if agent.name == team[-1].name else replace(task, prefix="")
 
 
 def draw(available: int, wanted: int, seed: int, epoch: int) -> NDArray[np.int64]:

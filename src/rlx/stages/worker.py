@@ -15,6 +15,7 @@ from typing import Any
 from rlx.errors import RlxError
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
+from rlx.runs.timing import Clock
 from rlx.stages.protocol import INTERRUPTED, MARK, start_logging
 from rlx.world import World
 
@@ -24,6 +25,7 @@ _LOST_PEER = re.compile(r"Dist\w*Error|NCCL|gloo|Connection (closed|reset)", re.
 
 
 def main(run: str, number: str, unit: str | None = None) -> int:
+    born = time.time()
     warned, tell = _connect_to_supervisor()
     # Importing torch and reading shards make millions of objects, and few of them are garbage.
     gc.set_threshold(100_000)
@@ -39,9 +41,12 @@ def main(run: str, number: str, unit: str | None = None) -> int:
 
     try:
         launch = Launch(Run.open(run), int(number))
-        state_every = 1 if unit else launch.cfg.checkpoint.every
-        cpus = int(os.environ["RLX_CPUS"])
-        with Context(launch.run, launch.cfg, launch.graph, World.join(), state_every, cpus, warned) as ctx:
+        cfg, env = launch.cfg, os.environ
+        world = World.join(0 if unit else cfg.sampler_ranks(int(env["WORLD_SIZE"])))
+        state_every = 1 if unit else cfg.checkpoint.every
+        clock = Clock(launch.record["started"], born, has_gpu=bool(env["RLX_GPUS"]))
+        cpus = int(env["RLX_CPUS"])
+        with Context(launch.run, cfg, launch.graph, world, state_every, cpus, warned, clock) as ctx:
             walk(ctx, launch.graph.unit(unit) if unit else None, lambda stage: _announce(stage, tell))
     except Interrupted:
         log.info("Stopped on a warning, with progress saved.")

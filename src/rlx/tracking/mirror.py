@@ -1,13 +1,14 @@
 """Brings a run's MLflow copy up to date with its directory. Safe to repeat, and to kill."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rlx.config.convert import flatten
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import Report, reports
+from rlx.runs.timing import spans, time_metrics
 from rlx.tracking.lease import lease
 from rlx.tracking.store import client_class, create_store, lease_folder, sqlite_file
 
@@ -81,7 +82,7 @@ class Mirror:
             }
         self.known_run = None
         missing = []
-        for item in found:
+        for item in (*found, *self._new_times()):
             for key, value in item.values.items():
                 stored = self.known.setdefault(key, {})
                 if item.stage.epoch not in stored:
@@ -94,6 +95,16 @@ class Mirror:
             self.client.log_batch(run_id, metrics=missing[start : start + _BATCH])
         self.known_run = run_id
         return True
+
+    def _new_times(self) -> Iterator[Report]:
+        """A stage that is done again takes another time, and the first stays."""
+        begun = {0, *self.launch.run.epochs()}
+        for stage in self.launch.graph.stages:
+            is_new = stage.epoch in begun and stage.epoch not in self.known.get(
+                f"time/{stage.name}/working_s", ()
+            )
+            if is_new and (found := spans(self.launch.run, stage)):
+                yield Report(stage, max(span.ended for span in found), time_metrics(stage, found))
 
     def _describe(self, tracked: "TrackedRun") -> None:
         from mlflow.entities import Param, RunTag

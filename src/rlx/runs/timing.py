@@ -1,0 +1,83 @@
+"""How long each stage queued, loaded and worked. Unlike its other metrics, these differ from run to run."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+
+from rlx.plan import Stage
+from rlx.runs.directory import Run
+from rlx.runs.publish import damage, read_json, read_manifest, write_json
+
+TIME = "_time.json"
+
+
+@dataclass(frozen=True)
+class Span:
+    """The attempt that published one unit. Times are in seconds, and instants since 1970."""
+
+    # When its inputs were there and the run had been launched.
+    ready: float
+    started: float
+    ended: float
+    # Starting the process, importing, and reading models.
+    loading: float
+    # Its share of the GPUs that were held.
+    gpus: float
+    # Sampled or trained on.
+    tokens: float
+
+    @property
+    def working(self) -> float:
+        return self.ended - self.started - self.loading
+
+
+class Clock:
+    """Times one rank's stages. The first is charged with the time since `born`."""
+
+    def __init__(self, launched: float = 0.0, born: float | None = None, has_gpu: bool = False) -> None:
+        self._launched, self._born, self._has_gpu = launched, born, has_gpu
+        self._started, self._loading, self._gpus = time.time(), 0.0, 0.0
+
+    def start(self, ranks_per_unit: float) -> None:
+        now = time.time()
+        self._started, self._born = self._born or now, None
+        self._loading, self._gpus = now - self._started, ranks_per_unit * self._has_gpu
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        before = time.time()
+        yield
+        self._loading += time.time() - before
+
+    def record(self, output: Path, inputs: Sequence[Path], tokens: float) -> None:
+        ready = max([self._launched, *(read_manifest(folder).published for folder in inputs)])
+        # A lane's first stage may have waited for the other lane since the process began.
+        started = max(self._started, ready)
+        loading = max(0.0, self._loading - (started - self._started))
+        write_json(
+            output / TIME, asdict(Span(ready or started, started, time.time(), loading, self._gpus, tokens))
+        )
+
+
+def spans(run: Run, stage: Stage) -> list[Span]:
+    """One for each unit, or none until all are published."""
+    folders = [run.output(unit) for unit in stage.units]
+    if any(damage(folder, suffix=TIME) or not (folder / TIME).exists() for folder in reversed(folders)):
+        return []
+    return [Span(**read_json(folder / TIME)) for folder in folders]
+
+
+def time_metrics(stage: Stage, found: Sequence[Span]) -> dict[str, float]:
+    """An array's shards work side by side, so its times are those of its slowest."""
+    working = max(span.working for span in found)
+    values = {
+        "queued_s": fmean(span.started - span.ready for span in found),
+        "loading_s": fmean(span.loading for span in found),
+        "working_s": working,
+    }
+    if (tokens := sum(span.tokens for span in found)) and working > 0:
+        values["tokens_per_s"] = tokens / working
+    return {f"time/{stage.name}/{name}": value for name, value in values.items()}
