@@ -10,9 +10,10 @@ from rlx.sampling.decoding import Decoding
 from rlx.trajectory import Completion
 
 if TYPE_CHECKING:
+    from rlx.controller.controller import RolloutController
     from rlx.models.loading import load_policy
 
-__all__ = ["Completion", "Decoding", "RlxError", "load_policy"]
+__all__ = ["Completion", "Decoding", "RlxError", "RolloutController", "load_policy"]
 
 
 def __getattr__(name: str) -> Any:
@@ -21,4 +22,8 @@ def __getattr__(name: str) -> Any:
         from rlx.models.loading import load_policy
 
         return load_policy
+    if name == "RolloutController":
+        from rlx.controller.controller import RolloutController
+
+        return RolloutController
     raise AttributeError(f"module 'rlx' has no attribute {name!r}")

@@ -93,6 +93,11 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_neighbours(sampler):
     assert sampler.generate([], DECODING) == []
 
 
+def test_each_prompt_may_have_its_own_budget(sampler):
+    completions = sampler.generate(PROMPTS, DECODING, budgets=[3, 1, 20, 12])
+    assert [len(completion.tokens) for completion in completions] == [3, 1, 20, 12]
+
+
 def test_an_interrupted_call_returns_what_it_has_and_leaves_nothing_behind(sampler, model):
     polls = count()
     long = replace(DECODING, max_new_tokens=1800)

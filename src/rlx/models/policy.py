@@ -1,7 +1,8 @@
 """A model that generates completions and scores them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,11 +12,13 @@ from rlx.models.checkpoint import Checkpoint
 from rlx.models.families import family_for
 from rlx.models.network import Network
 from rlx.models.packing import score
-from rlx.models.request import check_ids, check_prompts, seeds_for
+from rlx.models.request import budgets_for, check_ids, check_prompts, seeds_for
+from rlx.models.saving import writer_for
 from rlx.models.traces import whole_trace
 from rlx.sampling.decoding import Decoding
 from rlx.sampling.engine import complete
 from rlx.trajectory import Completion
+from rlx.world import World
 
 
 class Policy:
@@ -31,19 +34,23 @@ class Policy:
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        budgets: Sequence[int] | None = None,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
         """One completion for each prompt, whose random numbers come from its own seed alone.
 
         At most `concurrency` sequences are in flight, and fewer if a GPU has no room for their cache.
+        `budgets` gives each prompt its own `max_new_tokens`.
         Once `interrupted` is true, unfinished completions are returned as far as their last whole block.
         """
         check_prompts(prompts, decoding, self.checkpoint.family, len(self.network.lm_head.weight))
         require(concurrency >= 1, "concurrency", concurrency, "at least 1")
         seeds = seeds_for(len(prompts), decoding, seeds)
+        budgets = budgets_for(len(prompts), decoding, budgets)
         decoding = replace(decoding, stop_ids=self.checkpoint.stop_ids(decoding))
         drafts = [
-            self._family.draft(prompt, decoding, seed) for prompt, seed in zip(prompts, seeds, strict=True)
+            self._family.draft(prompt, replace(decoding, max_new_tokens=budget), seed)
+            for prompt, seed, budget in zip(prompts, seeds, budgets, strict=True)
         ]
         complete(self.network, drafts, decoding, self._family.draw, concurrency, interrupted)
         return [draft.completion() for draft in drafts]
@@ -66,3 +73,13 @@ class Policy:
             for pair in zip(prompts, completions, strict=True)
         ]
         return list(score(self.network, layouts, decoding.temperature, weight).split(lengths))
+
+    def parameters(self) -> Iterator[torch.nn.Parameter]:
+        """What an optimiser may change."""
+        return (parameter for parameter in self.network.parameters() if parameter.requires_grad)
+
+    def save(self, folder: str | Path) -> None:
+        """Write the weights in the layout that they came in, whose folder must still exist."""
+        writer = writer_for(self.checkpoint, self.network, self.network.lm_head.weight.dtype)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        writer.write(Path(folder), self.network.get_parameter, World())

@@ -32,3 +32,11 @@ def seeds_for(count: int, decoding: Decoding, seeds: Sequence[int] | None) -> Se
         return [derive_seed(decoding.seed, index) for index in range(count)]
     require(len(seeds) == count, "len(seeds)", len(seeds), "the number of prompts")
     return seeds
+
+
+def budgets_for(count: int, decoding: Decoding, budgets: Sequence[int] | None) -> Sequence[int]:
+    if budgets is None:
+        return [decoding.max_new_tokens] * count
+    fit = len(budgets) == count and min(budgets, default=1) >= 1
+    require(fit, "budgets", budgets, "at least 1 for each prompt")
+    return budgets

@@ -59,6 +59,12 @@ class EngineConfig:
             raise RlxError(f"vLLM runs no diffusion model. Set {key}.name=auto.")
 
 
+def stated_context(config: dict[str, Any]) -> int | None:
+    """The longest sequence that a model's config.json says it was made for."""
+    config = config.get("text_config") or config
+    return config.get("max_position_embeddings") or config.get("n_positions")
+
+
 def _judge_model() -> ModelConfig:
     return ModelConfig(name="judge", architecture="qwen2", max_prompt_tokens=5000)
 

@@ -9,7 +9,7 @@ from rlx.errors import RlxError, require
 from rlx.models.checkpoint import read_config
 from rlx.models.prompts import encode_prompt
 from rlx.models.tokenizer import decode, load_tokenizer
-from rlx.serving.config import EngineConfig, JudgeConfig
+from rlx.serving.config import EngineConfig, JudgeConfig, stated_context
 from rlx.serving.endpoint import EndpointJudge, read_key
 from rlx.serving.sampler import open_sampler
 
@@ -42,7 +42,7 @@ def check_judge(cfg: JudgeConfig, weights: Path | None) -> None:
     if cfg.url is not None:
         read_key(cfg)
     elif weights is not None:
-        context = read_config(weights).get("max_position_embeddings")
+        context = stated_context(read_config(weights))
         if context and cfg.model.max_prompt_tokens + cfg.max_new_tokens > context:
             raise RlxError(
                 f"The judge's context has {context} tokens, fewer than judge.model.max_prompt_tokens="

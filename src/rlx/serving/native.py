@@ -37,10 +37,11 @@ class NativeSampler:
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        budgets: Sequence[int] | None = None,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
         return self.policy.generate(
-            prompts, decoding, seeds=seeds, concurrency=concurrency, interrupted=interrupted
+            prompts, decoding, seeds=seeds, concurrency=concurrency, budgets=budgets, interrupted=interrupted
         )
 
     def load(self, weights: Path) -> None:

@@ -35,6 +35,7 @@ class Sampler(Protocol):
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        budgets: Sequence[int] | None = None,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
         """As `Policy.generate`."""

@@ -2,18 +2,21 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from rlx.errors import RlxError, require
 from rlx.models.checkpoint import HEAD, Checkpoint, read_checkpoint
-from rlx.models.request import check_prompts, seeds_for
+from rlx.models.request import budgets_for, check_prompts, seeds_for
 from rlx.processes import Child, environment_without_rank
 from rlx.sampling.decoding import Decoding
-from rlx.serving.config import EngineConfig
+from rlx.serving.config import EngineConfig, stated_context
+from rlx.training.lora import merge
 from rlx.trajectory import Completion
 
 SCRIPT = Path(__file__).parent / "child" / "rlx_vllm.py"
@@ -28,18 +31,18 @@ class VllmSampler:
     ) -> None:
         """`dtype` is float32 or bfloat16."""
         self._checkpoint = read_checkpoint(weights)
-        context = self._checkpoint.config.get("max_position_embeddings") or max_tokens
-        self._max_tokens = min(max_tokens, context)
+        self._max_tokens = min(max_tokens, stated_context(self._checkpoint.config) or max_tokens)
         python = engine.interpreter()
-        self._child = Child("vLLM", [python, "-u", str(SCRIPT)], child_environment(python, gpus))
-        self._call(
-            **engine.options,
-            model=str(self._checkpoint.folder),
-            dtype=dtype,
-            max_model_len=self._max_tokens,
-            tensor_parallel_size=engine.tensor_parallel,
-            gpu_memory_utilization=engine.memory_share,
-        )
+        with _whole_model(self._checkpoint) as folder:
+            self._child = Child("vLLM", [python, "-u", str(SCRIPT)], child_environment(python, gpus))
+            self._call(
+                **engine.options,
+                model=folder,
+                dtype=dtype,
+                max_model_len=self._max_tokens,
+                tensor_parallel_size=engine.tensor_parallel,
+                gpu_memory_utilization=engine.memory_share,
+            )
 
     def generate(
         self,
@@ -48,14 +51,18 @@ class VllmSampler:
         *,
         seeds: Sequence[int] | None = None,
         concurrency: int = 256,
+        budgets: Sequence[int] | None = None,
         interrupted: Callable[[], bool] = lambda: False,
     ) -> list[Completion]:
-        check_prompts(prompts, decoding, "autoregressive", self._checkpoint.config["vocab_size"])
+        check_prompts(prompts, decoding, "autoregressive", self._checkpoint.vocabulary)
         require(concurrency >= 1, "concurrency", concurrency, "at least 1")
-        longest = max(map(len, prompts), default=0)
-        if longest + decoding.max_new_tokens > self._max_tokens:
+        budgets = budgets_for(len(prompts), decoding, budgets)
+        longest = max(
+            (len(prompt) + budget for prompt, budget in zip(prompts, budgets, strict=True)), default=0
+        )
+        if longest > self._max_tokens:
             raise RlxError(
-                f"A prompt of {longest} tokens and {decoding.max_new_tokens} new ones exceed the "
+                f"A prompt and its completion may reach {longest} tokens, and so exceed the "
                 f"{self._max_tokens} that vLLM holds. Lower max_new_tokens or max_prompt_tokens."
             )
         stop_ids = self._checkpoint.stop_ids(decoding)
@@ -65,11 +72,11 @@ class VllmSampler:
             prompts=[list(map(int, prompt)) for prompt in prompts],
             # vLLM reads -1 as no seed.
             seeds=[int(seed) % 2**63 for seed in seeds_for(len(prompts), decoding, seeds)],
+            budgets=list(budgets),
             concurrency=concurrency,
             temperature=decoding.temperature,
             top_k=decoding.top_k,
             top_p=decoding.top_p,
-            max_tokens=decoding.max_new_tokens,
             stop_token_ids=stop_ids,
         )
         if not all(math.isfinite(sum(logprobs)) for _, logprobs in results):
@@ -92,7 +99,8 @@ class VllmSampler:
         # vLLM only warns about a missing tensor, and keeps the old one.
         if _body(checkpoint) != _body(self._checkpoint):
             raise RlxError(f"{weights} has other tensors than the model that vLLM runs. Give its own.")
-        self._call(call="load", weights=str(checkpoint.folder))
+        with _whole_model(checkpoint) as folder:
+            self._call(call="load", weights=folder)
 
     def rest(self) -> None:
         self._call(call="rest")
@@ -116,6 +124,16 @@ class VllmSampler:
             self.close()
             raise
         return reply["result"]
+
+
+@contextmanager
+def _whole_model(checkpoint: Checkpoint) -> Iterator[str]:
+    if not checkpoint.adapter:
+        yield str(checkpoint.folder)
+        return
+    with TemporaryDirectory(prefix="rlx-merged-") as folder:
+        merge(checkpoint.folder, Path(folder))
+        yield folder
 
 
 def _body(checkpoint: Checkpoint) -> set[str]:

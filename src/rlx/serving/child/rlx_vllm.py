@@ -18,6 +18,8 @@ class WorkerExtension:
     rlx_temperature = 1.0
 
     def rlx_set_up(self: Any, sigterm_ignored: bool) -> None:
+        from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
         # vLLM reports log-probabilities before temperature, or after top-k and top-p. With the temperature
         # inside the model, the first kind is the one that the trainer computes.
         def temper(module: Any, inputs: Any, logits: Any) -> Any:
@@ -25,7 +27,8 @@ class WorkerExtension:
                 return logits
             return logits.float() / self.rlx_temperature
 
-        self.get_model().logits_processor.register_forward_hook(temper)
+        (last_layer,) = self.rlx_modules(LogitsProcessor)
+        last_layer.register_forward_hook(temper)
         if sigterm_ignored:
             # Slurm's warning reaches every process, and a worker's own handler would end it mid-stage.
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -34,13 +37,15 @@ class WorkerExtension:
         self.rlx_temperature = temperature
 
     def rlx_load(self: Any, weights: str) -> None:
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
         self.reload_weights(weights_path=weights)
-        model = self.get_model()
-        if model.config.tie_word_embeddings:
-            # A tied head is in no file, so the reload skips it, and any packed copy of it stays as it was.
-            head = model.lm_head
-            head.weight.data.copy_(model.model.embed_tokens.weight.data)
+        # The reload skips a tied head. It shares the new embedding, but its packed copy is still the old one.
+        for head in self.rlx_modules(ParallelLMHead):
             head.quant_method.process_weights_after_loading(head)
+
+    def rlx_modules(self: Any, kind: type) -> list[Any]:
+        return [module for module in self.get_model().modules() if isinstance(module, kind)]
 
 
 class Engine:
@@ -64,7 +69,13 @@ class Engine:
         self._requests = 0
 
     def generate(
-        self, prompts: list[list[int]], seeds: list[int], concurrency: int, temperature: float, **filters: Any
+        self,
+        prompts: list[list[int]],
+        seeds: list[int],
+        budgets: list[int],
+        concurrency: int,
+        temperature: float,
+        **filters: Any,
     ) -> list[tuple[list[int], list[float]]]:
         """Each prompt's tokens and log-probabilities. Any message from the parent cuts it short."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -85,6 +96,7 @@ class Engine:
                 parameters = SamplingParams(
                     temperature=1.0 if temperature else 0.0,
                     seed=seeds[index],
+                    max_tokens=budgets[index],
                     logprobs=0,
                     # Only rlx's stop ids count.
                     ignore_eos=True,

@@ -1,0 +1,238 @@
+"""The public controller. docs/controller.md is its manual."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self, TypeVar
+
+from rlx.controller.batch import Batch
+from rlx.controller.crew import Crew, Sampled
+from rlx.controller.episodes import Episodes, Rows, read_settings
+from rlx.controller.ledger import Group, Ledger
+from rlx.controller.worker import Setup
+from rlx.errors import RlxError, require
+from rlx.models.checkpoint import read_checkpoint
+from rlx.models.source import pin_model
+from rlx.sampling.decoding import Decoding
+from rlx.serving.sampler import check_engine
+from rlx.training.batching import split_evenly
+
+T = TypeVar("T")
+
+
+class RolloutController:
+    """Samples and grades rows in the background. Call it from one thread, and use it in a `with` block.
+
+    `settings` are a launch command's, such as ["model=qwen", "rollout.staleness=1"]. Counts are of groups:
+    the `rollout.group_size` episodes of one row. `keep` may turn a finished group down.
+    """
+
+    def __init__(
+        self,
+        settings: Sequence[str],
+        *,
+        num_workers: int = 1,
+        gpus: Sequence[int] | None = None,
+        max_concurrent_rollouts: int | None = None,
+        interrupt: bool = True,
+        keep: Callable[[Batch], bool] | None = None,
+        version: int = 0,
+    ) -> None:
+        cfg = read_settings(settings)
+        most_running = cfg.rollout.tasks if max_concurrent_rollouts is None else max_concurrent_rollouts
+        require(num_workers >= 1, "num_workers", num_workers, "at least 1")
+        require(most_running >= 1, "max_concurrent_rollouts", most_running, "at least 1")
+        require(version >= 0, "version", version, "0 or more")
+        check_engine(cfg.engine, cfg.model.family)
+        self._gpus = _share_gpus(gpus, num_workers, cfg.engine.tensor_parallel)
+        if (model := pin_model(cfg.model)) is None:
+            raise RlxError("The controller has no model. Set model.path to a folder or a hub id.")
+        self._weights = Path(model.folder)
+        self._setup = Setup(
+            engine=cfg.engine,
+            dtype=cfg.model.dtype,
+            max_prompt_tokens=cfg.model.max_prompt_tokens,
+            decoding=cfg.decoding,
+            concurrency=cfg.rollout.concurrency,
+            interrupt=interrupt,
+        )
+        self._episodes = Episodes(cfg, self._weights, version)
+        self._ledger = Ledger(cfg.rollout.tasks, cfg.rollout.staleness, most_running, version)
+        self._keep = keep
+        # Each worker's share of a `generate_batch`, which goes before the stream.
+        self._urgent: deque[list[Group]] = deque()
+        self._changed = threading.Condition()
+        self._crew: Crew | None = None
+        self._looping = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop_generate_loop()
+
+    @property
+    def version(self) -> int:
+        return self._ledger.version
+
+    @property
+    def decoding(self) -> Decoding:
+        return self._setup.decoding
+
+    def generate_batch(self, rows: Rows) -> Batch:
+        """Sample and grade these rows now, outside the capacity rule and `keep`."""
+        groups = self._episodes.groups(rows, streamed=False)
+        self._start()
+        with self._changed:
+            self._urgent += [list(share) for share in split_evenly(groups, len(self._gpus)) if share]
+            self._wait(lambda: all(group.episodes is not None for group in groups))
+        return _batch(groups)
+
+    def start_generate_loop(self) -> None:
+        """Returns when every worker holds the weights."""
+        self._start()
+        with self._changed:
+            self._looping = True
+            self._dispatch()
+
+    def submit(self, rows: Rows) -> None:
+        """Queue rows. If one is bad, none is queued."""
+        self._require_loop()
+        groups = self._episodes.groups(rows, streamed=True)
+        with self._changed:
+            self._ledger.waiting += groups
+            self._wait(lambda: True)
+
+    def prepare_batch(self, size: int | None = None) -> Batch:
+        """Wait for the `size` groups that started first: by default `rollout.tasks`."""
+        count = self._ledger.batch_size if size is None else size
+        require(count >= 1, "size", count, "at least 1")
+        self._require_loop()
+        with self._changed:
+            return _batch(self._wait(lambda: self._ledger.take(count) or self._require_reachable(count)))
+
+    def update_weights(self, folder: str | Path) -> None:
+        """Make these weights the next version. Returns when every worker holds them."""
+        weights, version = read_checkpoint(Path(folder).expanduser()).folder, self.version + 1
+        with self._changed:
+            if crew := self._crew:
+                self._wait(lambda: True)
+                for member in crew.members:
+                    member.child.send(weights=weights, version=version)
+                try:
+                    self._wait(lambda: crew.holds(version))
+                except KeyboardInterrupt:
+                    crew.fail(RlxError("An update was cut short. Stop the loop, and start it again."))
+                    raise
+            self._weights, self._ledger.version = weights, version
+            self._dispatch()
+
+    def stop_generate_loop(self) -> None:
+        """End every process and thread. No row is lost: the next start takes up the unfinished ones."""
+        if crew := self._crew:
+            crew.stop()
+            self._grading.shutdown(cancel_futures=True)
+            self._episodes.grader.close()
+            self._crew, self._looping = None, False
+            self._ledger.restart_running()
+            self._urgent.clear()
+
+    def _start(self) -> None:
+        if self._crew:
+            with self._changed:
+                self._wait(lambda: True)
+            return
+        self._grading = ThreadPoolExecutor(1, "rlx-grading")
+        self._crew = crew = Crew(self._changed, self._on_sampled)
+        try:
+            crew.start(self._setup, self._weights, self.version, self._gpus)
+            with self._changed:
+                self._wait(lambda: crew.holds(self.version))
+        except BaseException:
+            self.stop_generate_loop()
+            raise
+
+    def _wait(self, result: Callable[[], T | None]) -> T:
+        """Keep the workers fed until there is a result, or raise what has gone wrong in the background."""
+        assert self._crew
+        while not self._crew.failure:
+            self._dispatch()
+            if found := result():
+                return found
+            self._changed.wait()
+        raise self._crew.failure
+
+    def _dispatch(self) -> None:
+        crew, ledger = self._crew, self._ledger
+        if not crew or crew.failure or crew.exiting.is_set():
+            return
+        idle = [member for member in crew.members if not member.groups]
+        for place, member in enumerate(idle):
+            if self._urgent:
+                member.sample(self._urgent.popleft())
+            elif self._looping and ledger.startable:
+                # An even share, and no more than leaves one for each worker that is still busy.
+                share = min(ledger.startable / (len(idle) - place), ledger.most_running / len(crew.members))
+                member.sample(ledger.start(math.ceil(share)))
+
+    def _on_sampled(self, groups: list[Group], sampled: Sampled) -> None:
+        self._grading.submit(self._grade, groups, sampled)
+        self._dispatch()
+
+    def _grade(self, groups: list[Group], sampled: Sampled) -> None:
+        assert self._crew
+        try:
+            graded = self._episodes.grade(groups, sampled)
+            kept = [
+                not (group.streamed and self._keep) or bool(self._keep(Batch(episodes)))
+                for group, episodes in zip(groups, graded, strict=True)
+            ]
+            with self._changed:
+                for group, episodes, accepted in zip(groups, graded, kept, strict=True):
+                    group.episodes = episodes
+                    if group.streamed:
+                        self._ledger.finish(group, accepted)
+                self._dispatch()
+                self._changed.notify_all()
+        except BaseException as error:
+            self._crew.fail(error)
+
+    def _require_loop(self) -> None:
+        if not self._looping:
+            raise RlxError("The loop is not running. Call start_generate_loop() first.")
+
+    def _require_reachable(self, count: int) -> None:
+        ledger = self._ledger
+        missing = count - len(ledger.started)
+        if missing > len(ledger.waiting):
+            left = len(ledger.started) + len(ledger.waiting)
+            raise RlxError(f"A batch of {count} groups was asked for, but {left} are left. Submit more rows.")
+        if missing > ledger.allowance:
+            raise RlxError(
+                f"A batch of {count} groups was asked for, but rollout.staleness={ledger.staleness} allows "
+                f"only {len(ledger.started) + ledger.allowance} more at version {ledger.version}. Call "
+                "update_weights() after each rollout.tasks groups."
+            )
+
+
+def _batch(groups: list[Group]) -> Batch:
+    return Batch(episode for group in groups for episode in group.episodes or [])
+
+
+def _share_gpus(gpus: Sequence[int] | None, workers: int, each: int) -> list[list[int]]:
+    """In turn, so that workers share GPUs if there are too few."""
+    import torch
+
+    visible = range(torch.cuda.device_count())
+    gpus = visible if gpus is None else gpus
+    require(set(gpus) <= set(visible), "gpus", gpus, f"among the {len(visible)} that this process sees")
+    require(
+        not visible or len(gpus) >= each, "gpus", list(gpus), f"at least {each}, by engine.tensor_parallel"
+    )
+    return [
+        [gpus[(worker * each + part) % len(gpus)] for part in range(each)] if gpus else []
+        for worker in range(workers)
+    ]
