@@ -41,6 +41,26 @@ def later_version(folder, copy):
     return copy
 
 
+def causal_model(folder, model_type, fields):
+    """A tiny model that transformers built and saved, with lively weights and our byte tokenizer."""
+    sizes = {"vocab_size": 260, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"max_position_embeddings": 64, "bos_token_id": PAD, "eos_token_id": PAD, "pad_token_id": PAD}
+    known = AutoConfig.for_model("gemma3_text" if model_type == "gemma3" else model_type)
+    optional = {"num_key_value_heads": 2, "intermediate_size": 48}
+    fields = sizes | {key: value for key, value in optional.items() if hasattr(known, key)} | fields
+    if model_type == "gemma3":
+        eyes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        fields = {"text_config": fields, "vision_config": eyes | {"image_size": 16}, "mm_tokens_per_image": 1}
+    lively_model(folder, "llama", layers=1)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **fields))
+        for parameter in model.parameters():
+            parameter += 0.15 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return folder
+
+
 def edit_config(folder, **changes):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))

@@ -7,8 +7,9 @@ from typing import Any
 from rlx.errors import RlxError
 from rlx.models import llada
 from rlx.models.adapter import Adapter, base_of, is_adapter, read_adapter
-from rlx.models.config import Family, family_of
+from rlx.models.config import ARCHITECTURES, Family, family_of
 from rlx.models.files import CONFIG, read_json, tensor_shapes, weight_files
+from rlx.models.support import longest_sequence, obstacle, text_part, with_defaults
 from rlx.sampling.decoding import Decoding
 
 HEAD, VALUE_HEAD = "lm_head.weight", "value_head.weight"
@@ -17,8 +18,6 @@ CONVERTED = "shifted_block_diffusion"
 
 # Published SDAR configs may leave it out.
 _SDAR_MASK_ID = 151669
-# The other kinds change with the longest sequence in a batch, so a sequence would depend on its neighbours.
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,17 @@ class Checkpoint:
 
     @property
     def family(self) -> Family:
-        return "block_diffusion" if self.is_converted else family_of(self.model_type)
+        return "block_diffusion" if self.is_converted else _family_by_type(self.config)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the model must attend for itself, which is slower."""
+        return obstacle(self.backbone_config) is not None
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether rlx reads and writes the weights itself. If not, transformers does."""
+        return self.model_type in ARCHITECTURES and not self.is_plain
 
     @property
     def is_converted(self) -> bool:
@@ -51,7 +60,7 @@ class Checkpoint:
 
     @property
     def vocabulary(self) -> int:
-        return _vocabulary(self.backbone_config)
+        return text_part(self.backbone_config).get("vocab_size", 0)
 
     def parameter_name(self, tensor: str) -> str:
         """What the network calls one of the checkpoint's tensors."""
@@ -60,6 +69,15 @@ class Checkpoint:
     def layer_name(self, layer: str) -> str:
         """What the model's own code calls a layer of its stock backbone."""
         return llada.llada_layer(layer) if self.model_type in llada.MODEL_TYPES else layer
+
+    def require_room(self, prompt_tokens: int, new_tokens: int) -> None:
+        longest = longest_sequence(self.backbone_config)
+        if longest is not None and prompt_tokens + new_tokens > longest:
+            raise RlxError(
+                f"rlx runs the model in {self.base} on at most {longest} tokens, which leaves no room for "
+                f"{new_tokens} after a prompt of {prompt_tokens}. "
+                "Lower decoding.max_new_tokens or model.max_prompt_tokens."
+            )
 
     def stop_ids(self, decoding: Decoding) -> list[int]:
         return list(self.own_stop_ids if decoding.stop_ids is None else decoding.stop_ids)
@@ -72,7 +90,7 @@ def read_checkpoint(folder: Path | str) -> Checkpoint:
     config = read_config(base)
     shapes = {name: tensor_shapes(base / name) for name in weight_files(base)}
     shards = {name: sorted(tensors) for name, tensors in shapes.items()}
-    backbone = config
+    backbone = _completed(config, base)
     if config["model_type"] in llada.MODEL_TYPES:
         # MMaDA's config may not count the image codes that follow its text vocabulary.
         shape = next(
@@ -81,8 +99,8 @@ def read_checkpoint(folder: Path | str) -> Checkpoint:
         if not shape:
             raise RlxError(f"The weights in {folder} have no {llada.EMBEDDING}. Fetch the model again.")
         backbone = llada.llama_config(config, vocabulary=shape[0])
-    stop_ids = _as_list(config.get("eos_token_id"))
-    born_autoregressive = family_of(config["model_type"]) == "autoregressive"
+    stop_ids = _as_list(backbone.get("eos_token_id", config.get("eos_token_id")))
+    born_autoregressive = _family_by_type(config) == "autoregressive"
     # SDAR's generation config also lists the end of a turn, which its own sampler does not stop at.
     if born_autoregressive and (generation := base / "generation_config.json").exists():
         stop_ids += _as_list(read_json(generation).get("eos_token_id"))
@@ -95,7 +113,7 @@ def read_checkpoint(folder: Path | str) -> Checkpoint:
         backbone_config=backbone,
         shards=shards,
         own_stop_ids=list(dict.fromkeys(stop_ids)),
-        mask_id=_mask_id(config, _vocabulary(backbone), base) if masks else None,
+        mask_id=_mask_id(config, text_part(backbone).get("vocab_size", 0), base) if masks else None,
         has_scalar_head=any(VALUE_HEAD in names for names in (*shards.values(), adapter_tensors)),
     )
 
@@ -106,27 +124,26 @@ def read_config(folder: Path) -> dict[str, Any]:
     if not (folder / CONFIG).is_file():
         raise RlxError(f"{folder} has no {CONFIG}. Give the folder of a model in the Hugging Face layout.")
     config = read_json(folder / CONFIG)
-    family_of(config.get("model_type", "unknown"))
+    completed = _completed(config, folder)
     if config["model_type"] in llada.MODEL_TYPES:
         llada.require_llama_form(config, folder / CONFIG)
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
-    # Qwen configs state a window even when they do not use one.
-    slides = config.get("use_sliding_window", config["model_type"] == "llama") and config.get(
-        "sliding_window"
-    )
-    for feature, present in {
-        "sliding-window attention": slides or set(config.get("layer_types") or []) - {"full_attention"},
-        f"{rope_type} rotary scaling": rope_type not in _FIXED_ROPES,
-        "quantised weights": config.get("quantization_config"),
-    }.items():
-        if present:
-            raise RlxError(f"The model in {folder} has {feature}, which rlx cannot run. Use one without.")
+    # Diffusion needs attention that rlx supplies.
+    diffuses = config.get(CONVERTED) or _family_by_type(config) != "autoregressive"
+    if (
+        feature := "quantised weights"
+        if config.get("quantization_config")
+        else diffuses and obstacle(completed)
+    ):
+        raise RlxError(f"The model in {folder} has {feature}, which rlx cannot run. Use one without.")
     return config
 
 
-def _vocabulary(config: dict[str, Any]) -> int:
-    return (config.get("text_config") or config).get("vocab_size", 0)
+def _family_by_type(config: dict[str, Any]) -> Family:
+    return family_of(config["model_type"]) if config["model_type"] in ARCHITECTURES else "autoregressive"
+
+
+def _completed(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return config if config.get("model_type") in ARCHITECTURES else with_defaults(config, folder)
 
 
 def _as_list(ids: int | list[int] | None) -> list[int]:

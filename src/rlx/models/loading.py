@@ -1,13 +1,17 @@
-"""The public way to get a model."""
+"""From a folder to a network, and the public way to get a model."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from rlx.models.checkpoint import read_checkpoint
-from rlx.models.network import choose_device, choose_dtype, load_network
+from rlx.errors import RlxError
+from rlx.models.checkpoint import Checkpoint, read_checkpoint
+from rlx.models.lora import load_adapter
+from rlx.models.network import choose_device, choose_dtype, load_builtin
 from rlx.models.policy import Policy
 from rlx.models.source import locate
+from rlx.models.stock import load_stock
 
 
 def load_policy(path: str | Path, dtype: str = "float32", device: torch.device | str | None = None) -> Policy:
@@ -18,4 +22,19 @@ def load_policy(path: str | Path, dtype: str = "float32", device: torch.device |
     device = choose_device(device)
     precision = choose_dtype(dtype, device)
     checkpoint = read_checkpoint(locate(path)[0])
-    return Policy(checkpoint, load_network(checkpoint, precision, device).eval())
+    return Policy(checkpoint, load_network(checkpoint, precision, device))
+
+
+def load_network(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, scalar_head: bool = False
+) -> Any:
+    """With its adapters, if it has any. A scalar head is zero unless the checkpoint has one."""
+    if checkpoint.has_scalar_head and not scalar_head:
+        raise RlxError(
+            f"{checkpoint.folder} holds a value or reward model, which gives numbers and no tokens. "
+            "Give the folder of a policy."
+        )
+    network = (load_builtin if checkpoint.is_builtin else load_stock)(checkpoint, dtype, device, scalar_head)
+    if checkpoint.adapter:
+        load_adapter(network, checkpoint)
+    return network.eval()

@@ -76,7 +76,7 @@ def merge_adapter(network: Any) -> None:
         network.set_submodule(name, layer.base_layer)
     del network.peft_config
     network.adapter = None
-    network.requires_grad_(True)
+    network.unfreeze()
 
 
 def saved_names(network: Any, checkpoint: Checkpoint) -> dict[str, str]:

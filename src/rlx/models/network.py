@@ -1,7 +1,8 @@
 """A stock transformers backbone whose attention the caller supplies, under an output head."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +10,22 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
 from transformers import AutoConfig, AutoModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rlx.errors import RlxError, require_choice
 from rlx.models.adapter import Adapter
 from rlx.models.attention import DELEGATED, Attend
 from rlx.models.checkpoint import HEAD, VALUE_HEAD, Checkpoint
 from rlx.models.config import ARCHITECTURES, DTYPES
-from rlx.models.lora import load_adapter
 
 EMBEDDING = "model.embed_tokens.weight"
 # The most logits that exist at once: 512 MB in float32.
 LOGITS_AT_ONCE = 2**27
+
+
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    """The one definition that sampler and trainer share. Temperature 0 is scored as 1."""
+    return logits.float() if temperature in (0, 1) else logits.float() / temperature
 
 
 class Head(nn.Module):
@@ -29,15 +35,15 @@ class Head(nn.Module):
     their number of chunks.
     """
 
-    def __init__(self, weight: nn.Parameter) -> None:
+    def __init__(self, weight: nn.Parameter, divisor: float = 1) -> None:
         super().__init__()
+        self._divisor = divisor
         self.weight = weight
         self.rows_at_once = max(1, LOGITS_AT_ONCE // len(weight))
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
-        """The one definition that sampler and trainer share. Temperature 0 is scored as 1."""
-        logits = nn.functional.linear(hidden, self.weight).float()
-        return logits if temperature in (0, 1) else logits / temperature
+        logits = nn.functional.linear(hidden, self.weight)
+        return tempered(logits if self._divisor == 1 else logits / self._divisor, temperature)
 
     def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         if len(hidden) <= self.rows_at_once:
@@ -62,19 +68,59 @@ class ScalarHead(nn.Module):
 
 
 class Backbone(nn.Module):
-    """Its parameters have a stock causal model's names. Inputs are one unpadded run of tokens."""
+    """A transformers model under one of our heads. Inputs are one unpadded run of tokens."""
+
+    # The causal model that transformers loaded, if it was not rlx that did. It shares our parameters.
+    stock: Any = None
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
         self.adapter: Adapter | None = None
+        self._stock_names: dict[str, str] = {}
 
-    def backbone_modules(self) -> Iterator[tuple[str, nn.Module]]:
-        return self.model.named_modules(prefix="model")
+    def belongs_to(self, stock: Any, names: dict[str, str]) -> None:
+        """`names` says what `stock` calls our children."""
+        # Not as a child, or its parameters would have two names.
+        vars(self)["stock"] = stock
+        self._stock_names = names
+        self.unfreeze()
 
     def stock_name(self, name: str) -> str:
         """What a stock causal model calls one of our modules or parameters."""
-        return name
+        child, _, rest = name.partition(".")
+        return f"{self._stock_names.get(child, child)}.{rest}".lstrip(".")
+
+    def backbone_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """Without the output head, or the parts that read images or sound, which text never reaches."""
+        reads_more = hasattr(self.model.config, "text_config")
+        used = set((self.stock.get_decoder() if reads_more else self.model.base_model).modules())
+        used.discard(self.stock and self.stock.get_output_embeddings())
+        return ((name, module) for name, module in self.named_modules() if module in used)
+
+    def unfreeze(self) -> None:
+        """Make everything trainable that can have a gradient."""
+        self.requires_grad_(True)
+        if hasattr(self.model.config, "text_config"):
+            self.model.requires_grad_(False)
+            self.stock.get_decoder().requires_grad_(True)
+            self.stock.get_output_embeddings().requires_grad_(True)
+
+    def start_training(self, recompute: bool) -> None:
+        """The model itself stays in evaluation mode, since dropout would part it from the sampler."""
+        self.train()
+        self.model.eval()
+        for layer in self.model.modules() if recompute else ():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(recompute_in_backward, layer.forward, use_reentrant=False)
+
+    @property
+    def attention_shape(self) -> tuple[int, int, int, int]:
+        """Layers, query heads, key and value heads, and the size of a head."""
+        config = self.model.config
+        heads = config.num_attention_heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        return config.num_hidden_layers, heads, getattr(config, "num_key_value_heads", None) or heads, size
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         output = self.model(
@@ -84,11 +130,9 @@ class Backbone(nn.Module):
 
 
 class Network(Backbone):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, head: Head) -> None:
         super().__init__(model)
-        embedding = model.embed_tokens.weight
-        self.tied = model.config.tie_word_embeddings
-        self.lm_head = Head(embedding if self.tied else nn.Parameter(torch.empty_like(embedding)))
+        self.lm_head = head
 
     def forward(
         self,
@@ -106,9 +150,9 @@ class Network(Backbone):
 class ScalarNetwork(Backbone):
     """A value or reward model."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, width: int) -> None:
         super().__init__(model)
-        self.value_head = ScalarHead(model.config.hidden_size)
+        self.value_head = ScalarHead(width)
 
     def forward(
         self,
@@ -147,20 +191,19 @@ def empty_network(config: dict[str, Any], scalar_head: bool = False) -> Any:
     stock = AutoConfig.for_model(ARCHITECTURES[config["model_type"]].backbone, **fields)
     with torch.device("meta"):
         model = AutoModel.from_config(stock, attn_implementation=DELEGATED)
-        return ScalarNetwork(model) if scalar_head else Network(model)
+        if scalar_head:
+            return ScalarNetwork(model, stock.hidden_size)
+        embedding = model.embed_tokens.weight
+        tied = stock.tie_word_embeddings
+        return Network(model, Head(embedding if tied else nn.Parameter(torch.empty_like(embedding))))
 
 
-def load_network(
+def load_builtin(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, scalar_head: bool = False
 ) -> Any:
-    """A Network, or a ScalarNetwork whose head is zero unless the checkpoint has one."""
-    if checkpoint.has_scalar_head and not scalar_head:
-        raise RlxError(
-            f"{checkpoint.folder} holds a value or reward model, which gives numbers and no tokens. "
-            "Give the folder of a policy."
-        )
+    """One of ARCHITECTURES, read straight onto the device."""
     network = empty_network(checkpoint.backbone_config, scalar_head)
-    tied = not scalar_head and network.tied
+    tied = not scalar_head and network.model.config.tie_word_embeddings
     shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
     weights = {}
     for file, names in checkpoint.shards.items():
@@ -176,20 +219,22 @@ def load_network(
     if tied and {HEAD, EMBEDDING} <= weights.keys() and torch.equal(weights[HEAD], weights[EMBEDDING]):
         del weights[HEAD]
     found = {name: weight.shape for name, weight in weights.items()}
-    if wrong := sorted(name for name in shapes | found if shapes.get(name) != found.get(name)):
-        raise RlxError(
-            f"The weights in {checkpoint.base} do not fit its config.json: {len(wrong)} tensors are "
-            f"missing, unexpected or of another shape, such as {wrong[0]}. "
-            "Fetch the model again, or correct the config."
-        )
+    require_fit(checkpoint, [name for name in shapes | found if shapes.get(name) != found.get(name)])
     network.load_state_dict(weights, strict=False, assign=True)
     if tied:
         network.lm_head.weight = network.model.embed_tokens.weight
     # Rotary frequencies are computed, not stored, and stay in float32.
     network.model.rotary_emb = type(network.model.rotary_emb)(network.model.config).to(device)
-    if checkpoint.adapter:
-        load_adapter(network, checkpoint)
     return network
+
+
+def require_fit(checkpoint: Checkpoint, wrong: Collection[str]) -> None:
+    if wrong:
+        raise RlxError(
+            f"The weights in {checkpoint.base} do not fit its config.json: {len(wrong)} tensors are "
+            f"missing, unexpected or of another shape, such as {min(wrong)}. "
+            "Fetch the model again, or correct the config."
+        )
 
 
 def is_weight(name: str) -> bool:

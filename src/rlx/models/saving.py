@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,10 +11,8 @@ from torch import Tensor
 
 from rlx.errors import RlxError
 from rlx.models import llada
-from rlx.models.adapter import ADAPTER_WEIGHTS, describe, digest
 from rlx.models.checkpoint import HEAD, VALUE_HEAD, Checkpoint
 from rlx.models.files import CONFIG, INDEX, WEIGHTS, companions, json_bytes, read_json
-from rlx.models.lora import saved_names
 from rlx.models.network import is_weight
 from rlx.world import World
 
@@ -75,28 +72,6 @@ def _with_scalar_head(source: Checkpoint) -> dict[str, list[str]]:
     if not any(VALUE_HEAD in names for names in shards.values()):
         shards[max(shards)].append(VALUE_HEAD)
     return shards
-
-
-class Writer(Protocol):
-    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
-        """Collective, as `weight` is, which fetches a parameter of the network by name."""
-
-
-def writer_for(source: Checkpoint, network: Any, dtype: torch.dtype) -> Writer:
-    """To be made before ZeRO-3 empties the network's parameters."""
-    if network.adapter:
-        return AdapterWriter(source, network)
-    return WeightsWriter(source, dtype, {name: each.numel() for name, each in network.state_dict().items()})
-
-
-class AdapterWriter:
-    def __init__(self, source: Checkpoint, network: Any) -> None:
-        self._names = saved_names(network, source)
-        self._describe = partial(describe, network.adapter, base=source.base, base_digest=digest(source.base))
-
-    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
-        tensors = {saved: partial(weight, name) for saved, name in self._names.items()}
-        write_together(folder, {ADAPTER_WEIGHTS: tensors, **self._describe(folder)}, world)
 
 
 class WeightsWriter:

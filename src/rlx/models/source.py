@@ -8,9 +8,11 @@ from rlx.errors import RlxError
 from rlx.models.checkpoint import read_checkpoint, read_config
 from rlx.models.config import ModelConfig
 from rlx.models.files import COMPANIONS, CONFIG, INDEX, WEIGHTS, read_json, weight_files
+from rlx.models.support import obstacle
 from rlx.models.tokenizer import require_tokenizer_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_LIKE = {"autoregressive": "causal", "block_diffusion": "sdar", "full_attention": "llada"}
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,12 @@ def pin_model(cfg: ModelConfig, any_family: bool = False) -> PinnedModel | None:
     if cfg.from_autoregressive:
         if checkpoint.family != "autoregressive" and not checkpoint.is_converted:
             raise RlxError(f"{cfg.path} is a diffusion model already. Choose the model= of its family.")
+        if feature := obstacle(checkpoint.backbone_config):
+            raise RlxError(f"{cfg.path} has {feature}, so it cannot become a diffusion model. Use another.")
     elif checkpoint.family != cfg.family and not any_family:
         raise RlxError(
             f"{cfg.path} is of the {checkpoint.family} family, but model={cfg.name} is set up for the "
-            f"{cfg.family} family. Choose a model= whose architecture is like {checkpoint.model_type}."
+            f"{cfg.family} family. Choose a model= of its own family, such as {_LIKE[checkpoint.family]}."
         )
     require_tokenizer_files(checkpoint.base)
     if cfg.prompt.format == "chat_template" and not _has_chat_template(checkpoint.base):

@@ -30,9 +30,8 @@ class Cache:
         """
         self._network = network
         self._block_size = block_size
-        weight, config = network.lm_head.weight, network.model.config
-        layers, heads = config.num_hidden_layers, config.num_key_value_heads
-        head_size = network.model.layers[0].self_attn.head_dim
+        weight = network.lm_head.weight
+        layers, _, heads, head_size = network.attention_shape
         if weight.is_cuda:
             torch.cuda.empty_cache()
             room = _MEMORY_SHARE * torch.cuda.mem_get_info(weight.device)[0]
@@ -63,8 +62,8 @@ class Cache:
         adjacent = slots[-1] - slots[0] + 1 == count
         used = slice(int(slots[0]), int(slots[-1]) + 1) if adjacent else torch.from_numpy(slots).to(device)
 
-        config = self._network.model.config
-        sharing = config.num_attention_heads // config.num_key_value_heads
+        _, query_heads, key_heads, _ = self._network.attention_shape
+        sharing = query_heads // key_heads
         places = torch.arange(reach, device=device)
         if self._block_size is None:
             visible = places < torch.from_numpy(starts + lengths).to(device)[:, None, None]

@@ -71,12 +71,17 @@ class PlainEngine:
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
         for weight, master in self._copies:
-            assert weight.grad is not None
+            if weight.grad is None:
+                continue
             gradient, weight.grad = weight.grad.to(master), None
             master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
     @torch.no_grad()
     def step(self) -> float:
+        for master in self._masters.values():
+            # A weight that no token reached, such as an idle expert's, still needs its optimiser state.
+            if master.grad is None:
+                master.grad = torch.zeros_like(master)
         norm = float(torch.nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm or math.inf))
         if math.isfinite(norm):
             self._optimizer.step()

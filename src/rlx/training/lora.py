@@ -14,9 +14,9 @@ def merge(adapter_folder: Path, out_folder: Path) -> None:
     import torch
     from safetensors.torch import load_file
 
+    from rlx.models.loading import load_network
     from rlx.models.lora import merge_adapter
-    from rlx.models.network import load_network
-    from rlx.models.saving import writer_for
+    from rlx.models.writers import writer_for
 
     checkpoint = read_checkpoint(adapter_folder)
     dtype = next(iter(load_file(checkpoint.folder / ADAPTER_WEIGHTS).values())).dtype

@@ -10,8 +10,9 @@ from rlx.errors import RlxError
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.families import family_for
 from rlx.models.layout import filler_layout
-from rlx.models.network import choose_device, choose_dtype, load_network
-from rlx.models.packing import score
+from rlx.models.loading import load_network
+from rlx.models.network import choose_device, choose_dtype
+from rlx.models.plain import score_for
 from rlx.models.traces import Replay
 from rlx.sampling.decoding import Decoding
 from rlx.training.batching import Example, micro_batches, split_by_work
@@ -38,13 +39,15 @@ class Scorer:
         self._output = "value" if scalar_head else "log-probability"
         device = choose_device()
         self._like = torch.empty(0, dtype=choose_dtype(dtype, device), device=device)
-        self._network = load_network(self.checkpoint, self._like.dtype, device, scalar_head).eval()
+        self._network = load_network(self.checkpoint, self._like.dtype, device, scalar_head)
         self._forward: Callable[..., Tensor] = self._network
 
     def measure(
         self, pairs: Sequence[tuple[list[int], Completion]], decoding: Decoding, replay: Replay
     ) -> list[Example]:
         """Examples for (prompt, completion) pairs, in their order. Each rank lays out only its share."""
+        for prompt, completion in pairs:
+            self.checkpoint.require_room(len(prompt), len(completion.tokens))
         traces = [
             (response, trace)
             for response, pair in enumerate(pairs)
@@ -85,13 +88,29 @@ class Scorer:
     def _deal(self, examples: Sequence[Example]) -> list[list[Example]]:
         """This rank's micro-batches. ZeRO communicates in every pass, so empty ones make up the number."""
         budget = self.cfg.memory.micro_batch_tokens
-        plans = [micro_batches(share, budget) for share in split_by_work(examples, self.world.size)]
+        fill = _padded_batches if self.checkpoint.is_plain else micro_batches
+        plans = [fill(share, budget) for share in split_by_work(examples, self.world.size)]
         mine = plans[self.world.rank]
         return mine + [[] for _ in range(max(map(len, plans)) - len(mine))]
 
     def _score(self, batch: Sequence[Example], decoding: Decoding) -> Tensor:
         layouts = [self._family.layout(each.trace, decoding) for each in batch]
+        score = score_for(self._network)
         return score(self._forward, layouts or [filler_layout()], decoding.temperature, self._like)
+
+
+def _padded_batches(examples: Sequence[Example], budget: int) -> list[list[Example]]:
+    """On the plain path no prompt is shared, and every row costs as much as the longest."""
+    batches: list[list[Example]] = []
+    longest = 0
+    for example in examples:
+        length = example.shared_tokens + example.own_tokens
+        if not batches or max(longest, length) * (len(batches[-1]) + 1) > budget:
+            batches.append([])
+            longest = 0
+        longest = max(longest, length)
+        batches[-1].append(example)
+    return batches
 
 
 def require_finite(what: str, finite: bool) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rlx.errors import RlxError
 from rlx.models import lora
 from rlx.models.policy import Policy
-from rlx.models.saving import writer_for
+from rlx.models.writers import writer_for
 from rlx.sampling.decoding import Decoding
 from rlx.training import state
 from rlx.training.batching import Example
@@ -42,12 +42,11 @@ class Trainer(Scorer):
         super().__init__(weights, cfg, world, dtype, scalar_head=scalar_head)
         self._has_masters = self._like.dtype != torch.float32
         self._fit_adapter(seed)
-        network = self._network.train()
+        network = self._network
         if freeze_backbone:
             network.model.requires_grad_(False)
         recompute = cfg.memory.gradient_checkpointing
-        if recompute or (recompute is None and self._like.is_cuda):
-            network.model.activation_checkpointing_enable({"use_reentrant": False})
+        network.start_training(self._like.is_cuda if recompute is None else recompute)
         # Noted first, because ZeRO-3 empties the parameters.
         self._shapes = {name: parameter.shape for name, parameter in trainable(network).items()}
         self._writer = writer_for(self.checkpoint, network, self._like.dtype)

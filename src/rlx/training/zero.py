@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from rlx.models.layout import filler_layout
-from rlx.models.packing import score
+from rlx.models.network import Backbone
+from rlx.models.plain import score_for
 from rlx.training.config import TrainerConfig
 from rlx.training.engine import MASTER, adamw, trainable
 from rlx.world import World
@@ -32,7 +33,7 @@ _BUCKET = 10**8
 
 
 class ZeroEngine:
-    def __init__(self, network: nn.Module, cfg: TrainerConfig, world: World) -> None:
+    def __init__(self, network: Backbone, cfg: TrainerConfig, world: World) -> None:
         self._network = network
         self._world = world
         self._splits_weights = cfg.memory.zero_stage == 3
@@ -102,6 +103,7 @@ class ZeroEngine:
         # DeepSpeed links parameters to their moments in its first step. So take one that changes nothing.
         (group,) = self._optimizer.param_groups
         rate, group["lr"] = group["lr"], 0.0
+        score = score_for(self._network)
         self.backward(0 * score(self.forward, [filler_layout()], 1.0, self._like).sum(), last=True)
         self.step()
         group["lr"] = rate
