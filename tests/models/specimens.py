@@ -82,7 +82,7 @@ def as_published(folder):
 
 def read_weights(folder):
     return {
-        name: w.clone() for file in folder.glob("model*.safetensors") for name, w in load_file(file).items()
+        name: w.clone() for file in folder.glob("*model*.safetensors") for name, w in load_file(file).items()
     }
 
 

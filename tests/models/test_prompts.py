@@ -87,3 +87,10 @@ def test_a_qwen_vocabulary_without_tokenizer_json(tmp_path, kind):
     settings = {"tokenizer_class": kind, "auto_map": own_code, "added_tokens_decoder": added}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     assert load_tokenizer(tmp_path).encode("hi<|endoftext|>") == [256, 257]
+
+
+def test_auto_takes_the_chat_template_if_there_is_one(tokenizer, monkeypatch):
+    monkeypatch.setattr(tokenizer, "chat_template", "{{ enable_thinking }}")
+    assert prompt_text(tokenizer, ask("q"), format="auto", enable_thinking=True) == "True"
+    monkeypatch.setattr(tokenizer, "chat_template", None)
+    assert prompt_text(tokenizer, ask("q"), format="auto") == prompt_text(tokenizer, ask("q"), format="raw")

@@ -9,7 +9,7 @@ from rlx.errors import RlxError, require, require_choice
 Family = Literal["autoregressive", "block_diffusion", "full_attention"]
 
 DTYPES = ("auto", "float32", "bfloat16")
-PROMPT_FORMATS = ("chat_template", "chatml", "llada", "raw")
+PROMPT_FORMATS = ("auto", "chat_template", "chatml", "llada", "raw")
 QUESTION = "{question}"
 
 
@@ -100,6 +100,7 @@ class Instructions:
 @dataclass(kw_only=True)
 class PromptConfig:
     # chat_template: the tokenizer's own. chatml, llada: built by rlx. raw: the turns' text alone.
+    # auto: chat_template if the tokenizer has one, and otherwise raw.
     format: str = "chat_template"
     # Opens every conversation that has no system turn of its own.
     system: str | None = None
@@ -109,11 +110,19 @@ class PromptConfig:
     # Opens the assistant's turn with <think>, in the chatml format.
     start_with_think: bool = False
 
+    def format_for(self, has_chat_template: bool) -> str:
+        if self.format != "auto":
+            return self.format
+        return "chat_template" if has_chat_template else "raw"
+
     def check(self, key: str) -> None:
         require_choice(f"{key}.format", self.format, PROMPT_FORMATS)
-        for name, needs in (("enable_thinking", "chat_template"), ("start_with_think", "chatml")):
-            fits = self.format == needs or not getattr(self, name)
-            require(fits, f"{key}.{name}", True, f"false unless {key}.format is {needs}")
+        for name, needs in (
+            ("enable_thinking", ("chat_template", "auto")),
+            ("start_with_think", ("chatml",)),
+        ):
+            fits = self.format in needs or not getattr(self, name)
+            require(fits, f"{key}.{name}", True, f"false unless {key}.format is {needs[0]}")
         self.instructions.check(f"{key}.instructions")
 
 

@@ -15,7 +15,7 @@ History = Sequence[tuple[str, str]]
 def encode_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task, history: History = ()) -> list[int]:
     text = render_prompt(tokenizer, cfg, task, history)
     # A chat format spells out its own special tokens. Raw text gets the tokenizer's, such as Llama's first.
-    return tokenizer.encode(text, add_special_tokens=cfg.format == "raw")
+    return tokenizer.encode(text, add_special_tokens=cfg.format_for(bool(tokenizer.chat_template)) == "raw")
 
 
 def encode_solution(tokenizer: Tokenizer, task: Task, stop_id: int) -> list[int]:
@@ -37,7 +37,7 @@ def render_prompt(tokenizer: Tokenizer, cfg: PromptConfig, task: Task, history: 
             {"role": "assistant", "content": task.prefix + reply},
             {"role": "user", "content": feedback},
         ]
-    if cfg.format == "raw":
+    if cfg.format_for(bool(tokenizer.chat_template)) == "raw":
         text = "\n\n".join(turn["content"] for turn in turns) + ("\n\n" if history else "")
     elif cfg.format == "chatml":
         text = "".join(f"<|im_start|>{turn['role']}\n{turn['content']}<|im_end|>\n" for turn in turns)

@@ -40,8 +40,12 @@ def pin_model(cfg: ModelConfig, any_family: bool = False) -> PinnedModel | None:
             f"{cfg.family} family. Choose a model= of its own family, such as {_LIKE[checkpoint.family]}."
         )
     require_tokenizer_files(checkpoint.base)
-    if cfg.prompt.format == "chat_template" and not _has_chat_template(checkpoint.base):
-        raise RlxError(f"{cfg.path} has no chat template. Set model.prompt.format to raw or chatml.")
+    needs_template = cfg.prompt.format == "chat_template" or cfg.prompt.enable_thinking
+    if needs_template and not _has_chat_template(checkpoint.base):
+        raise RlxError(
+            f"{cfg.path} has no chat template. "
+            "Set model.prompt.format to raw or chatml, without enable_thinking."
+        )
     return PinnedModel(str(folder), revision, checkpoint.model_type)
 
 
