@@ -198,3 +198,25 @@ def test_take_reads_only_the_row_groups_it_needs(data, monkeypatch):
     for position in (-1, 200):
         with pytest.raises(IndexError):
             tasks.take([position])
+
+
+def test_further_evaluation_sets_have_their_own_tables_and_overlaps(data):
+    def sums(name, count, start):
+        return data.config(data.write(f"{name}.jsonl", data.sums(count, start)))
+
+    code = data.config(data.write("code.jsonl", [{"question": "Write f.", "tests": ["assert f() == 1"]}]))
+    more = {"near-by": sums("near", 4, 7), "far": sums("far", 5, 20), "code": code}
+    summary = export_tasks(sums("train", 10, 0), sums("eval", 2, 20), data.folder / "out", more)
+    assert (summary.train, summary.eval, summary.overlap) == (10, 2, 0)
+    assert {name: (each.count, each.overlap, each.fields) for name, each in summary.more.items()} == {
+        "near-by": (4, 3, ["answer"]),
+        "far": (5, 0, ["answer"]),
+        "code": (1, 0, ["tests"]),
+    }
+    assert (summary.kinds, summary.fields) == (["function", "math"], [])
+    near = TaskTable(data.folder / "out" / "eval-near-by.parquet")
+    assert [task.answer for task in near] == ["8", "9", "10", "11"]
+    assert "3 of the 4 evaluation questions of near-by" in "\n".join(summary.notes)
+    assert "eval.datasets.far.path" in summary.digests
+    with pytest.raises(RlxError, match=r"eval\.datasets"):
+        export_tasks(more["far"], None, data.folder / "out", {"../up": code})

@@ -90,6 +90,22 @@ def check(candidate):
     assert "KeyError: '[[1, 2]]'" in told
 
 
+@pytest.mark.parametrize(("name", "base"), [("code", 0), ("code_levels", 1.1)])
+def test_hard_coding_a_shown_test_earns_nothing(name, base):
+    feedback = FeedbackConfig()
+    attempts = [returning(text) for text in ("202", "606", "2 * x * (x > 101)", "2 * x")]
+    with Grader(RewardConfig(name=name, partial_credit=True), {}, feedback, workers=1) as grader:
+
+        def thirds(**settings):
+            vars(feedback).update(vars(FeedbackConfig(**settings)))
+            return [round(3 * (grade.reward - base), 6) for grade in grader.grade(attempts)]
+
+        assert thirds() == [0, 1, 2, 3]
+        assert thirds(sandbox_slice=-2) == [1, 0, 0, 3]
+        for settings in ({"reward_revealed": True}, {"mode": "level_passed"}, {"sandbox_slice": "all"}):
+            assert thirds(**settings) == [1, 1, 2, 3]
+
+
 def test_only_the_last_agent_hears_of_teamwork(tell):
     main = program("def f(x):\n    aux(x)\n    y = aux(1)\n    aux(2)\n    return 2 * x", asserts=ASSERTS)
     common = "The syntax is valid.\nVisible tests passed: 1 of 1.\n"

@@ -164,7 +164,8 @@ def test_workers_keep_to_slurms_grant(monkeypatch):
 
 
 def test_grading_imports_nothing_heavy():
-    script = "import sys, rlx.cli.score; print({'torch', 'sympy', 'numpy', 'datasets'} & set(sys.modules))"
+    modules = "rlx.cli.score, rlx.rewards.code.grading, rlx.rewards.expert, rlx.rewards.process"
+    script = f"import sys, {modules}; print({{'torch', 'sympy', 'numpy', 'datasets'}} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 

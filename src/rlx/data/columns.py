@@ -73,7 +73,9 @@ class Columns:
         return self.chosen.get(part) != ""
 
     def parts_among(self, header: Iterable[str]) -> set[str]:
-        return set(self._match_uncached(tuple(header)))
+        parts = set(self._match_uncached(tuple(header)))
+        # A preference pair may hold its own question.
+        return parts | {"question"} if {"chosen", "rejected"} <= parts else parts
 
     def cells(self, row: Row) -> "Cells":
         values: dict[str, Any] = {}

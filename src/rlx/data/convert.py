@@ -75,13 +75,8 @@ class Converter:
         _require_characters(pair.rejected, cells.names["rejected"])
         if not pair.prompt:
             return self._conversation(cells, row)
-        # A question column mostly repeats the pair's own turns. A chat there may also lead up to them.
         earlier = chat_turns(cells.values.get("question"), cells.names.get("question", "")) or []
-        is_repeated = (
-            all(turn in earlier for turn in pair.prompt[-1:]) or earlier == pair.prompt[: len(earlier)]
-        )
-        cells.names["question"] = cells.names["chosen"]
-        cells.values["question"] = pair.prompt if is_repeated else earlier + pair.prompt
+        cells.names["question"], cells.values["question"] = cells.names["chosen"], pair.prompt_after(earlier)
         return self._conversation(cells, row)
 
     def _conversation(self, cells: Cells, row: Row) -> tuple[Turns, str | None]:

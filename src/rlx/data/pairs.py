@@ -19,6 +19,15 @@ class Pair:
     # The turns that both sides begin with.
     prompt: Turns
 
+    def prompt_after(self, earlier: Turns) -> Turns:
+        """A chat in the question's column may repeat the pair's turns, lead up to them, or both."""
+        if earlier and earlier[-1]["role"] == "assistant" and earlier[-2:-1] == self.prompt[-1:]:
+            earlier = earlier[:-1]
+        if earlier == self.prompt[-len(earlier) :]:
+            return self.prompt
+        repeated = max(n for n in range(len(earlier) + 1) if earlier[len(earlier) - n :] == self.prompt[:n])
+        return earlier + self.prompt[repeated:]
+
 
 def read_pair(cells: Cells, key: str) -> Pair | None:
     """None unless the row has both columns, since either alone may mean something else."""

@@ -30,8 +30,10 @@ class Attempt:
     truncated: bool
     # Every member in order, the last included. Empty for a lone agent.
     team: tuple[Member, ...] = ()
-    # Set by the grader: the tests that feedback shows, in the task's order.
+    # Set by the grader. For feedback: run these tests alone.
     revealed: slice | None = None
+    # Likewise. For a reward: these tests earn no partial credit.
+    unpaid: slice | None = None
 
     @property
     def completion(self) -> str:

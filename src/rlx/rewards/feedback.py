@@ -19,6 +19,8 @@ class FeedbackConfig:
     mode: str = "auto"
     # The tests that feedback may reveal: the first n, the last -n, or with 0, null or `all` every one.
     sandbox_slice: int | str | None = 1
+    # Tests whose source level_feedback shows earn partial credit too, so that hard-coding them pays.
+    reward_revealed: bool = False
     # The longest message. A longer one is cut, and keeps its request to revise.
     max_characters: int = 1200
 

@@ -24,7 +24,10 @@ _AUTO: dict[Kind, str] = {"math": "math", "function": "code", "stdio": "code", "
 
 
 class Grader:
-    """Workers start when first needed and stay warm until it is closed. Programs cannot see `hidden`."""
+    """Workers start when first needed and stay warm until it is closed. Programs cannot see `hidden`.
+
+    `feedback` is only for a run of several turns, since the tests that it shows earn no partial credit.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Grader:
         started: Sequence[Worker] = (),
     ) -> None:
         self._cfg, self._terms = cfg, cfg.terms()
-        self._feedback = feedback or FeedbackConfig()
+        self._feedback = feedback
         setup = Setup(cfg, dict(sources), [Path(path).absolute() for path in hidden])
         self._pool = Pool(setup, workers or cfg.workers or usable_cpus(), started)
 
@@ -63,7 +66,7 @@ class Grader:
     def grade(self, attempts: Iterable[Attempt]) -> list[Grade]:
         work = [
             (attempt, [Job(reward_for(term, attempt.task.kind), attempt) for term in self._terms])
-            for attempt in attempts
+            for attempt in map(self._with_unpaid_tests, attempts)
         ]
         self._pool.run([job for _, jobs in work for job in jobs])
         return [self._combine(attempt, [job.grade for job in jobs if job.grade]) for attempt, jobs in work]
@@ -71,7 +74,7 @@ class Grader:
     def feedback(self, attempts: Sequence[Attempt], grades: Sequence[Grade]) -> list[list[str]]:
         """For each attempt, a message for each agent. Where tests decide, the revealed ones are run again by
         themselves and the grade is not read, so that nothing of the hidden ones can show."""
-        cfg, modes, jobs = self._feedback, [], list[Job]()
+        cfg, modes, jobs = self._feedback or FeedbackConfig(), [], list[Job]()
         assert cfg.mode != "expert_edits", "an expert gives that feedback"
         for attempt, grade in zip(attempts, grades, strict=True):
             reward = reward_for(self._terms[0], attempt.task.kind)
@@ -89,6 +92,13 @@ class Grader:
             for job, mode in zip(jobs, modes, strict=True)
             if job.attempt and job.grade
         ]
+
+    def _with_unpaid_tests(self, attempt: Attempt) -> Attempt:
+        cfg, kind = self._feedback, attempt.task.kind
+        if cfg is None or cfg.reward_revealed:
+            return attempt
+        shows_sources = cfg.mode_for(kind, reward_for(self._terms[0], kind)) == "level_feedback"
+        return replace(attempt, unpaid=cfg.revealed_tests()) if shows_sources else attempt
 
     def _combine(self, attempt: Attempt, parts: list[Grade]) -> Grade:
         cfg, main = self._cfg, parts[0]

@@ -48,7 +48,8 @@ def grade_code(attempt: Attempt, cfg: RewardConfig, sandbox: Sandbox, *, by_leve
             results, in_time = _run(program.compiled(), tests, suite, cfg, sandbox, timeouts, repeat=True)
 
     passed = sum(result.verdict == "passed" for result in results)
-    share = passed / len(labels) if cfg.partial_credit else float(passed == len(labels))
+    credit = _credit(results, len(labels), attempt.unpaid)
+    share = credit if cfg.partial_credit else float(passed == len(labels))
     failures = (result.verdict for result in results if result.verdict != "passed")
     grade = Grade(
         reward=share if in_time else 0.0,
@@ -60,8 +61,16 @@ def grade_code(attempt: Attempt, cfg: RewardConfig, sandbox: Sandbox, *, by_leve
         ),
     )
     if by_level:
-        return award(examine(program, grade), cfg.bonus_needs_all_tests)
+        return award(examine(program, grade), credit, cfg.bonus_needs_all_tests)
     return examine(program, grade) if suite and attempt.revealed is not None else grade
+
+
+def _credit(results: Sequence[Result], total: int, unpaid: slice | None) -> float:
+    """The fraction passed. An unpaid test counts only once all pass, or if there is no other kind."""
+    passed = {number for number, result in enumerate(results) if result.verdict == "passed"}
+    if unpaid is not None and len(passed) < total and len(range(total)[unpaid]) < total:
+        passed.difference_update(range(total)[unpaid])
+    return len(passed) / total
 
 
 def _run(

@@ -41,16 +41,15 @@ def examine(program: Program, grade: Grade) -> Grade:
     return _with_detail(grade, agents=list(map(asdict, findings)))
 
 
-def award(grade: Grade, bonus_needs_all_tests: bool) -> Grade:
-    """The reward of an examined grade, with each of its components."""
+def award(grade: Grade, credit: float, bonus_needs_all_tests: bool) -> Grade:
+    """The reward of an examined grade, with each of its components. `credit` is what its tests earned."""
     detail = json.loads(grade.detail or "{}")
     *helpers, main = findings = [Finding(**finding) for finding in detail["agents"]]
     parses = main.found and not any(finding.syntax_error for finding in findings)
-    passed = detail["passed"] if parses else 0
-    points = {"main_defined": 0.6 * main.found, "syntax": 0.5 * parses, "tests": passed / detail["total"]}
+    points = {"main_defined": 0.6 * main.found, "syntax": 0.5 * parses, "tests": credit * parses}
     if helpers:
         # Several helpers share the points of one, so the range is the same for every team.
-        earned = grade.correct if bonus_needs_all_tests else passed > 0
+        earned = grade.correct if bonus_needs_all_tests else points["tests"] > 0
         called = earned * fmean(helper.use in ("used", "discarded") for helper in helpers)
         discarded = earned * fmean(helper.use == "discarded" for helper in helpers)
         points |= {
@@ -62,7 +61,7 @@ def award(grade: Grade, bonus_needs_all_tests: bool) -> Grade:
     # Rounded, so that a perfect answer and a shift of -4 or -2.1 make exactly 0.
     total = round(sum(points.values()), 12)
     counts = {
-        "tests_passed": passed,
+        "tests_passed": detail["passed"],
         "tests_total": detail["total"],
         "timeouts": sum(test["verdict"] == "timeout" for test in detail["tests"]),
     }
