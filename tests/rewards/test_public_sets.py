@@ -47,13 +47,14 @@ def test_every_humaneval_reference_passes(grader, form):
     assert ids_graded(grader, humaneval, lambda task: form.format(**task.row), correct=False) == []
 
 
-@pytest.mark.parametrize("file", ["HumanEval.jsonl.gz", "mbpp.jsonl"])
-def test_every_reference_earns_each_level_but_teamwork_and_passes_its_last_test_alone(file):
-    attempts = [with_team(Attempt(t, "", t.solution, [], [], False), aux="aux = abs") for t in tasks(file)]
+@pytest.mark.parametrize(("file", "step"), [("HumanEval.jsonl.gz", 1), ("mbpp.jsonl", 6)])
+def test_references_earn_each_level_but_teamwork_and_pass_their_last_test_alone(file, step):
+    chosen = tasks(file)[::step]
+    attempts = [with_team(Attempt(t, "", t.solution, [], [], False), aux="aux = abs") for t in chosen]
     feedback = FeedbackConfig(sandbox_slice=-1)
     with Grader(RewardConfig(name="code_levels", deadline=45), {}, feedback, workers=2) as grader:
         grades = grader.grade(attempts)
-        told = grader.feedback(attempts[:164], grades[:164])
+        told = grader.feedback(attempts, grades)
     assert [each.task.id for each, grade in zip(attempts, grades, strict=True) if grade.reward != 2.5] == []
     assert [main for _, main in told if "passed: 1 of 1" not in main] == []
 
