@@ -39,6 +39,8 @@ class RewardModelConfig:
 class PreferenceConfig:
     # Where pairs come from: `rewards` of sampled candidates, or the `dataset`'s chosen and rejected columns.
     source: str = "rewards"
+    # Tasks in one collection of pairs. None takes rollout.tasks.
+    tasks: int | None = None
     # Candidates that are sampled for each task.
     candidates: int = 80
     # Which of a task's pairs are kept: the largest `reward_gap` or `comparator_reward`, `random`, or `all`.
@@ -75,7 +77,7 @@ class PreferenceConfig:
         require_choice(f"{key}.selection", self.selection, SELECTIONS)
         require_choice(f"{key}.comparator", self.comparator, COMPARATORS)
         require_choice(f"{key}.replay", self.replay, REPLAYS)
-        counts = ["candidates", "pairs_per_task", "every", "history", "replay_k", "replay_size"]
+        counts = ["tasks", "candidates", "pairs_per_task", "every", "history", "replay_k", "replay_size"]
         _require_counts(self, key, counts)
         demand("beta", 0 < self.beta < math.inf, "a finite number above 0")
         demand("replay_lambda", 0 <= self.replay_lambda <= 1, "between 0 and 1")
@@ -98,7 +100,8 @@ class PreferenceConfig:
         if self.replay == "current":
             demand("replay_size", self.replay_size is None, "null when replay is current, which takes all")
         if self.source == "dataset":
-            demand("comparator", self.comparator == "none", "none when the pairs come from the dataset")
+            for name, unset in (("comparator", "none"), ("tasks", None), ("every", None), ("replay", "current")):
+                demand(name, getattr(self, name) == unset, "left as it is when the pairs come from the dataset")
         self.reward_model.check(f"{key}.reward_model")
 
     def replayed(self, collections: int) -> int:
