@@ -1,4 +1,4 @@
-"""The published values here are typed from the publications' settings, not read from conf/."""
+"""Every file in conf/experiment composes and plans, and holds the values that were published."""
 
 from functools import cache
 from operator import attrgetter
@@ -6,7 +6,6 @@ from operator import attrgetter
 import pytest
 from needs import ROOT
 
-from rlx.config.combinations import check_combinations
 from rlx.config.compose import compose
 from rlx.plan import plan
 
@@ -56,7 +55,12 @@ CODERS = {
     "trainer.lr": 2e-5,
     "trainer.max_grad_norm": 0,
 }
-MAGRPO = CODERS | {"rollout.turns": 2, "rollout.stop_above": -0.2, "trainer.discount": 1, "trainer.clip": None}
+MAGRPO = CODERS | {
+    "rollout.turns": 2,
+    "rollout.stop_above": -0.2,
+    "trainer.discount": 1,
+    "trainer.clip": None,
+}
 PAIRS = CODERS | {"trainer.preferences.candidates": 80, "trainer.preferences.pairs_per_task": 16}
 ITERATIVE = CODERS | {
     "trainer.preferences.candidates": 20,
@@ -86,7 +90,11 @@ PUBLISHED = {
     "magrpo_coophumaneval": MAGRPO
     | {"dataset.path": "OpenMLRL/CoopHumanEval", "dataset.train_split": None, "dataset.eval_split": "[:16]"},
     "magrpo_mbpp": MAGRPO
-    | {"dataset.path": "OpenMLRL/MBPP", "dataset.train_split": "test[15:65]", "dataset.eval_split": "test[:15]"},
+    | {
+        "dataset.path": "OpenMLRL/MBPP",
+        "dataset.train_split": "test[15:65]",
+        "dataset.eval_split": "test[:15]",
+    },
     "madpo": PAIRS | MADPO,
     "madpo_iter": ITERATIVE | MADPO,
     "marlhf": PAIRS | {"trainer.method": "rlhf", "trainer.lr": 5e-6, "decoding.top_k": 50},
@@ -98,7 +106,6 @@ PUBLISHED = {
 def recipe(name, *overrides):
     cfg = compose([f"experiment={name}", *overrides])
     cfg.check()
-    check_combinations(cfg)
     return cfg
 
 
@@ -137,6 +144,7 @@ def test_short_epochs_add_up_to_the_published_passes(name, problems, passes, col
 
 def test_the_accuracy_table_takes_any_model_and_trains_nothing():
     cfg = recipe("accuracy", "model=dream")
-    assert [cfg.eval.dataset.name, *cfg.eval.datasets] == "math500 aime2024 gsm8k livecodebench livebench".split()
+    assert cfg.eval.dataset.name == "math500"
+    assert list(cfg.eval.datasets) == ["aime2024", "gsm8k", "livecodebench", "livebench"]
     assert (cfg.variants(), cfg.model.architecture) == (["static", "dynamic"], "Dream")
     assert plan(cfg).named("train") == []

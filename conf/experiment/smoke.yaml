@@ -20,7 +20,7 @@ trainer:
   lr: 1.0e-4
   steps_per_epoch: 2
   value: {path: null}
-  preferences: {candidates: 4, reward_model: {path: null}}
+  preferences: {tasks: null, candidates: 4, reward_model: {path: null}}
 
 judge:
   model: {path: null, max_prompt_tokens: 8192}

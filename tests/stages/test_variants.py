@@ -141,7 +141,11 @@ def test_iterative_dpo_compares_with_older_weights(run):
 
 
 def test_rlhf_trains_on_a_fresh_reward_model_after_each_collection(run):
-    launch = run("trainer=marlhf_iter", "epochs=3", "trainer.preferences.every=2")
+    pairs = ["trainer.preferences.tasks=3", "trainer.preferences.reward_model.batch_size=12"]
+    launch = run("trainer=marlhf_iter", "epochs=3", *pairs)
+    stages = [(1, "pair_grade"), (1, "rival_grade"), (3, "pair_grade"), (3, "grade")]
+    first, rivals, second, sampled = ({item.task for item in trajectories(launch, *at)} for at in stages)
+    assert first == rivals and (len(first | second), len(sampled)) == (6, 2)
     assert len(metric(launch, "reward_model/loss")) == 2
     assert all(metric(launch, "train/model_reward")) and all(metric(launch, "train/main/grad_norm"))
     assert [epoch for epoch in range(4) if launch.run.reward_weights(epoch).exists()] == [3]

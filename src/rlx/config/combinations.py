@@ -50,6 +50,8 @@ def _check_tree_size(cfg: "Config", agents: int) -> None:
 def _check_preferences(cfg: "Config", agents: int) -> None:
     preferences, key = cfg.trainer.preferences, "trainer.preferences"
     require(cfg.team.joint == "aligned", "team.joint", cfg.team.joint, "aligned for preference training")
+    tasks, shards = preferences.tasks, cfg.rollout.shards
+    require(tasks is None or tasks >= shards, f"{key}.tasks", tasks, f"at least rollout.shards ({shards})")
     if preferences.source == "dataset":
         fits = agents == 1 and cfg.trainer.method == "dpo"
         require(fits, f"{key}.source", "dataset", "rewards, except for one agent under trainer=dpo")

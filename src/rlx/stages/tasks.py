@@ -33,8 +33,12 @@ def stage_tasks(ctx: Context, stage: Stage) -> list[list[TaskKey]]:
     """The stage's tasks from each of its tables."""
     cfg = ctx.cfg
     if not stage.evaluates:
-        positions = usable(ctx, "train")
-        chosen = positions[draw(len(positions), cfg.rollout.tasks, cfg.seed, stage.epoch)]
+        positions, wanted, turn = usable(ctx, "train"), cfg.rollout.tasks, stage.epoch
+        if stage.purpose:
+            # Collections of pairs go through the tasks at their own pace.
+            preferences = cfg.trainer.preferences
+            wanted, turn = preferences.tasks or wanted, 1 + (stage.epoch - 1) // (preferences.every or 1)
+        chosen = positions[draw(len(positions), wanted, cfg.seed, turn)]
         return [[(None, position) for position in chosen.tolist()]]
     return [
         [(name, position) for position in usable(ctx, table_name(True, name))[: cfg.eval.tasks].tolist()]

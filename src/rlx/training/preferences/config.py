@@ -100,8 +100,9 @@ class PreferenceConfig:
         if self.replay == "current":
             demand("replay_size", self.replay_size is None, "null when replay is current, which takes all")
         if self.source == "dataset":
-            for name, unset in (("comparator", "none"), ("tasks", None), ("every", None), ("replay", "current")):
-                demand(name, getattr(self, name) == unset, "left as it is when the pairs come from the dataset")
+            for name in ("comparator", "tasks", "every", "replay"):
+                unset = getattr(self, name) == getattr(PreferenceConfig, name)
+                demand(name, unset, "left at its default when the pairs come from the dataset")
         self.reward_model.check(f"{key}.reward_model")
 
     def replayed(self, collections: int) -> int:
