@@ -6,9 +6,12 @@ from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from harness import SMALL
+from inprocess import trajectories, walk_through
 from models.specimens import edit_config, lively_model
 
 from rlx import RlxError, load_policy
+from rlx.config.compose import compose
 from rlx.models.config import ModelConfig, PromptConfig
 from rlx.models.tokenizer import decode, load_tokenizer
 from rlx.serving import endpoint
@@ -171,6 +174,20 @@ def test_an_unusable_key_is_refused_before_any_request(server, monkeypatch, valu
     with pytest.raises(RlxError, match=f"JUDGE_KEY {problem}"):
         ask(server)
     assert not server.seen
+
+
+def test_a_run_takes_the_endpoints_verdicts_and_saves_no_key(server, tmp_path):
+    server.script = [(500, f"Bearer {KEY}"), *[reply(f"With {KEY} I find \\boxed{{1}}")] * 4]
+    judge = [f"judge.url={server.url}", "judge.served_model=big", "judge.key_variable=JUDGE_KEY"]
+    small = ["epochs=1", "eval.tasks=0", "rollout.tasks=2", "rollout.group_size=2", "rollout.shards=1"]
+    process = ["trainer=tracerl_value", "reward=process", "reward.process.verdicts=1"]
+    launch = walk_through(compose([*SMALL, "launcher=local", *small, *process, *judge]), tmp_path)
+    # Every outcome is wrong, so only the judge can have given these.
+    assert [round(score) for item in trajectories(launch, 1, "judge") for score in item.chunk_scores] == [
+        1
+    ] * 4
+    assert "With *** I find" in trajectories(launch, 1, "judge")[0].grade.detail
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 
 
 def test_a_local_judge_replies_as_its_model_does_and_skips_what_is_too_long(tmp_path):

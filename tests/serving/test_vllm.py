@@ -14,6 +14,8 @@ from needs import need
 from safetensors.torch import load_file, save_file
 
 from rlx import Decoding, RlxError, load_policy
+from rlx.models.config import LoraConfig
+from rlx.models.lora import add_adapter, choose_adapter
 from rlx.serving.config import EngineConfig
 from rlx.serving.sampler import check_engine, open_sampler
 
@@ -137,6 +139,23 @@ def test_after_an_update_its_log_probabilities_are_the_trainers_new_ones(sampler
 
     after = sampler.generate(PROMPTS, DECODING)
     for completion, scored in zip(after, trainer.logprobs(PROMPTS, after, DECODING), strict=True):
+        assert completion.logprobs == pytest.approx(scored.tolist(), abs=1e-3)
+    sampler.load(model)
+
+
+def test_it_takes_lora_adapters(sampler, model, tmp_path):
+    policy = load_policy(model)
+    adapter = choose_adapter(policy.network, policy.checkpoint, LoraConfig(rank=2))
+    add_adapter(policy.network, policy.checkpoint, adapter)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in policy.parameters():
+        parameter.data = 0.1 * torch.randn(parameter.shape, generator=generator)
+    policy.save(tmp_path)
+    assert not (tmp_path / "model.safetensors").exists()
+    sampler.load(tmp_path)
+    after = sampler.generate(PROMPTS, DECODING)
+    assert gap(model, after, DECODING) > 0.5
+    for completion, scored in zip(after, policy.logprobs(PROMPTS, after, DECODING), strict=True):
         assert completion.logprobs == pytest.approx(scored.tolist(), abs=1e-3)
     sampler.load(model)
 

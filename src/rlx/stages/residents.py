@@ -42,6 +42,10 @@ class Residents:
         families = {read_checkpoint(folder).family for folder in weights}
         if engine.tensor_parallel == 1 or not any(uses_vllm(engine, each, _has_gpu()) for each in families):
             return list(range(world.size))
+        import torch
+
+        # What a lender only caches is not free to vLLM.
+        torch.cuda.empty_cache()
         hosts = world.gather(socket.gethostname())
         if any(hosts.count(host) % engine.tensor_parallel for host in hosts):
             raise RlxError(
@@ -56,9 +60,9 @@ class Residents:
         """The role's own copy of `weights`, which a trainer hands over in memory where it can."""
         ctx = self._ctx
         held, sampler = self._engines.get(role, (None, None))
+        self.rest(but=sampler)
         if held == weights:
             return sampler
-        self.rest(but=sampler)
         epoch, learners = self._learners or (-1, {})
         at_hand = weights == ctx.run.weights(epoch) / agent.folder
         with ctx.clock.loading():
