@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from models.specimens import STOPS, lively_model, random_prompts, slow_logprobs, stock_model
 
 from rlx import Completion, Decoding, RlxError, load_policy
-from rlx.models import packing
+from rlx.models import tiles
 from rlx.models.config import ARCHITECTURES
 from rlx.sampling.decoding import STRATEGIES, TARGETS
 
@@ -71,7 +71,7 @@ def test_trainer_equals_an_uncached_sampler(policies, architecture, decoding, st
 def test_logprobs_and_gradients_equal_stock_transformers(folders, architecture, in_pieces, monkeypatch):
     policy, stock = load_policy(folders[architecture], device="cpu"), stock_model(folders[architecture])
     if in_pieces:
-        monkeypatch.setattr(packing, "TILE_QUERIES", 9)
+        monkeypatch.setattr(tiles, "TILE_QUERIES", 9)
         policy.network.lm_head.rows_at_once = 5
     decoding = Decoding(max_new_tokens=20, temperature=0.7, threshold=0.1, stop_ids=STOPS)
     prompts = random_prompts([1, 8, 22]) * 2

@@ -17,6 +17,7 @@ from rlx.models.adapter import Adapter
 from rlx.models.attention import DELEGATED, Attend
 from rlx.models.checkpoint import HEAD, VALUE_HEAD, Checkpoint
 from rlx.models.config import ARCHITECTURES, DTYPES
+from rlx.models.norms import fuse_norms
 
 EMBEDDING = "model.embed_tokens.weight"
 # The most logits that exist at once: 512 MB in float32.
@@ -225,6 +226,8 @@ def load_builtin(
         network.lm_head.weight = network.model.embed_tokens.weight
     # Rotary frequencies are computed, not stored, and stay in float32.
     network.model.rotary_emb = type(network.model.rotary_emb)(network.model.config).to(device)
+    if device.type == "cuda":
+        fuse_norms(network)
     return network
 
 

@@ -1,14 +1,16 @@
 """Keys and values of the sequences in flight, one slot each, written in place."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlx.models.attention import as_bias, masked_attention
+from rlx.models.attention import as_bias, has_fast_kernels, masked_attention
 from rlx.models.network import Network
+from rlx.sampling import varlen
 
 # Of a GPU's free memory. The rest is for activations and logits.
 _MEMORY_SHARE = 0.7
@@ -39,20 +41,30 @@ class Cache:
             slots = max(1, min(slots, int(room // slot_bytes)))
         self.slots = slots
         # Zeros, because a masked key still reaches the softmax, and NaN would survive the mask.
-        self._states = weight.new_zeros(layers, 2, slots, heads, length, head_size)
+        # The row after the last slot takes what padding writes.
+        rows = weight.new_zeros(layers, 2, heads, slots * length + 1, head_size)
+        self._states = rows[:, :, :, :-1].unflatten(3, (slots, length)).transpose(2, 3)
+        fast = has_fast_kernels(weight) and head_size in varlen.HEAD_SIZES
+        self._varlen = varlen.VarlenPasses(network, rows, length, block_size) if fast else None
 
     def copy(self, source: int, target: int, length: int) -> None:
         if source != target:
             self._states[:, :, target, :, :length] = self._states[:, :, source, :, :length]
 
     def run(self, windows: Sequence[Window]) -> Tensor:
-        """Store the windows' keys and values, and return their hidden states. Slots must ascend."""
-        lengths = np.array([len(window.tokens) for window in windows])
-        starts = np.array([window.start for window in windows])
-        slots = np.array([window.slot for window in windows])
-        count, width, reach = len(windows), int(lengths.max()), int((starts + lengths).max())
+        """Store the windows' keys and values, and return their hidden states, valid until the next call.
+
+        Slots must ascend.
+        """
+        slots, starts, lengths = np.array([(slot, start, len(ids)) for slot, start, ids in windows]).T
+        ids = np.fromiter(chain.from_iterable(window.tokens for window in windows), np.int64)
+        return (self._varlen or self._run_padded)(ids, slots, starts, lengths)
+
+    def _run_padded(
+        self, ids: np.ndarray, slots: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+    ) -> Tensor:
+        count, width, reach = len(slots), int(lengths.max()), int((starts + lengths).max())
         rows, columns = (np.arange(width) < lengths[:, None]).nonzero()
-        ids = [token for window in windows for token in window.tokens]
         device = self._states.device
         table = torch.from_numpy(np.stack([ids, starts[rows] + columns, slots[rows], rows, columns])).to(
             device

@@ -101,10 +101,12 @@ def _step(
     for draft, window in zip(drafts, windows, strict=True):
         read += [offset + position - draft.shift - window.start for position in draft.wanted]
         offset += len(window.tokens)
-    hidden = cache.run(windows)[read]
     numbers = [draft.random.random() for draft in drafts for _ in draft.wanted]
-    uniforms = torch.tensor(numbers, dtype=torch.float64, device=hidden.device)
     head = network.lm_head
+    # Sent before the pass, since a copy from the host waits for the device.
+    uniforms = torch.tensor(numbers, dtype=torch.float64, device=head.weight.device)
+    rows = torch.tensor(read, device=head.weight.device)
+    hidden = cache.run(windows)[rows]
     candidates: deque[Candidate] = deque()
     for states, chunk in zip(hidden.split(head.rows_at_once), uniforms.split(head.rows_at_once), strict=True):
         candidates += draw(head.logits(states, decoding.temperature), chunk, decoding)

@@ -1,0 +1,92 @@
+"""The GPU's kernels against rlx's own dense masks, with tokens per second, FLOP utilisation and memory."""
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from rlx import load_policy
+from rlx.models.attention import SETTING
+
+from .measure import Bench, Cost, alternate, median, require_close, speed_up
+from .update import gradient_of, make_trainer, relative_error, update
+from .workloads import BLOCK, GROUP, STATIC, Shape, graded, random_model, random_prompts
+
+T = TypeVar("T")
+
+# Dense bfloat16, by the data sheet of the H100 and H200 (SXM).
+PEAK_FLOPS = 989e12
+
+
+def dense(work: Callable[[], T]) -> T:
+    with mock.patch.dict(os.environ, {SETTING: "dense"}):
+        return work()
+
+
+def sampling(bench: Bench) -> Iterator[str]:
+    size = bench.size
+    folder = random_model(bench.folder, "sdar", size.sampled, size.dtype)
+    policy = load_policy(folder, size.dtype)
+    prompt, length = size.prompts[1], size.responses[1]
+    decoding = replace(STATIC, max_new_tokens=length)
+
+    exact = load_policy(folder, "float32")
+    prompts = random_prompts([prompt, prompt - 3], GROUP)
+
+    @torch.no_grad()
+    def errors() -> Tensor:
+        short = replace(decoding, max_new_tokens=length // 4)
+        completions = policy.generate(prompts, short)
+        true, scored = (
+            torch.cat(each.logprobs(prompts, completions, short)).cpu() for each in (exact, policy)
+        )
+        sampled = torch.tensor([value for completion in completions for value in completion.logprobs])
+        return (torch.stack([sampled, scored]) - true).abs().mean(1)
+
+    fast, slow = errors(), dense(errors)
+    require_close("error against float32", float((fast / slow.clamp(min=1e-5)).max()), 1.5)
+    yield f"nats off float32: sampler {fast[0]:.4f}, trainer {fast[1]:.4f}"
+    yield f"with dense masks: sampler {slow[0]:.4f}, trainer {slow[1]:.4f}"
+    exact = None
+
+    for groups in (size.sampled_groups, 2 * size.sampled_groups):
+        work = partial(policy.generate, random_prompts([prompt] * groups, GROUP), decoding)
+        theirs, ours = alternate(bench.rounds, partial(dense, work), work)
+        tokens = groups * GROUP * length
+        # A token is run at each of its block's steps, and once more to store it. Only masks reach the head.
+        flops = _flops(size.sampled, groups * prompt + (BLOCK + 1) * tokens, (BLOCK + 1) / 2 * tokens)
+        yield f"{groups * GROUP} sequences, {speed_up(theirs, ours)}; {_rates(median(ours), tokens, flops)}"
+
+
+def training(bench: Bench) -> Iterator[str]:
+    size, trainer = bench.size, make_trainer(bench)
+    prompt, length = size.prompts[1], 4 * size.responses[1]
+    work = partial(update, trainer, graded(random_prompts([prompt], GROUP), [length] * GROUP))
+    found, again, expected = gradient_of(work), gradient_of(work), dense(partial(gradient_of, work))
+    error = relative_error(found, expected)
+    require_close("gradient", error, 0.1)
+    yield f"gradient within {error:.3f} of the dense one; repeats bit for bit: {torch.equal(found, again)}"
+    theirs, ours = alternate(bench.rounds, partial(dense, work), work)
+    tokens = GROUP * length
+    flops = 3 * _flops(size.trained, prompt + (BLOCK + 1) * tokens, tokens)
+    yield f"{speed_up(theirs, ours)}; {_rates(median(ours), tokens, flops)}"
+
+
+def _flops(shape: Shape, tokens: float, logits: float) -> float:
+    """Of the weights' products in a forward pass. Attention and recomputation do not count."""
+    heads = shape.num_attention_heads + shape.num_key_value_heads
+    layer = shape.hidden_size * (2 * heads * shape.head_dim + 3 * shape.intermediate_size)
+    return 2 * (tokens * layer * shape.num_hidden_layers + logits * shape.hidden_size * shape.vocab_size)
+
+
+def _rates(cost: Cost, tokens: int, flops: float) -> str:
+    rate = flops / cost.seconds
+    return (
+        f"{tokens / cost.seconds:,.0f} response tokens/s, {rate / 1e12:.0f} TFLOP/s "
+        f"({rate / PEAK_FLOPS:.0%} of an H100's or H200's), peak {cost.peak_gb:.1f} GB"
+    )

@@ -1,0 +1,134 @@
+"""One TraceRL update of a block model, against dLLM-RL's layout."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rlx.training.config import MemoryConfig, TrainerConfig
+from rlx.training.reinforce import reinforce
+from rlx.training.trainer import Trainer
+from rlx.trajectory import Trajectory
+from rlx.world import World
+
+from .measure import Bench, alternate, median, require_close, speed_up
+from .workloads import (
+    BLOCK,
+    GROUP,
+    MASK,
+    PAD,
+    STATIC,
+    graded,
+    random_model,
+    random_prompts,
+    spread,
+    stock_model,
+)
+
+# Training four billion parameters needs about this much of one GPU, unless the optimiser is on the CPU.
+_BYTES_WITHOUT_OFFLOAD = 110e9
+
+
+def make_trainer(bench: Bench, tokens_at_once: int = MemoryConfig.micro_batch_tokens) -> Trainer:
+    offload = torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < _BYTES_WITHOUT_OFFLOAD
+    memory = MemoryConfig(micro_batch_tokens=tokens_at_once, offload=offload)
+    # The rate is too small to move a weight, so that every round does the same work.
+    cfg = TrainerConfig(lr=1e-30, max_grad_norm=0, max_logprob_gap=None, memory=memory)
+    size = bench.size
+    return Trainer(random_model(bench.folder, "sdar", size.trained, size.dtype), cfg, World(), size.dtype)
+
+
+def update(trainer: Trainer, trajectories: Sequence[Trajectory]) -> None:
+    list(reinforce(trainer, trajectories, STATIC, epoch=1, seed=0))
+
+
+def gradient_of(work: Callable[[], object]) -> Tensor:
+    """Every 101st number of the gradient that reaches the optimiser."""
+    parts = []
+
+    def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        parts.extend(each.grad.flatten()[::101].cpu().clone() for each in optimizer.param_groups[0]["params"])
+
+    with register_optimizer_step_pre_hook(note):
+        work()
+    return torch.cat(parts).double()
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm())
+
+
+def tracerl(bench: Bench) -> Iterator[str]:
+    size = bench.size
+    trainer = make_trainer(bench, size.rows_at_once * (size.prompts[1] + 2 * size.responses[1]))
+    stock = stock_model(trainer._network).train()
+    if torch.cuda.is_available():
+        # As rlx does there.
+        stock.activation_checkpointing_enable({"use_reentrant": False})
+    sides = partial(_plain_update, stock, trainer, size.rows_at_once), partial(update, trainer)
+
+    # Prompts are whole blocks, where upstream's grid and rlx's agree.
+    few = graded(random_prompts([8, 12], GROUP), spread((4, 8), 2 * GROUP, BLOCK))
+    expected, found = (gradient_of(partial(side, few)) for side in sides)
+    require_close("gradient", relative_error(found, expected), 1e-4 if size.dtype == "float32" else 0.1)
+
+    prompts = random_prompts(spread(size.prompts, size.trained_groups, BLOCK), GROUP)
+    trajectories = graded(prompts, spread(size.responses, len(prompts), BLOCK))
+    theirs, ours = alternate(bench.rounds, *(partial(side, trajectories) for side in sides))
+    yield speed_up(theirs, ours)
+    slow, fast = median(theirs), median(ours)
+    yield f"peak memory {fast.peak_gb:.2f} GB against {slow.peak_gb:.2f} GB"
+    yield f"above weights and Adam's state {fast.working_gb:.2f} GB against {slow.working_gb:.2f} GB"
+
+
+def _plain_update(
+    model: Any, trainer: Trainer, rows_at_once: int, trajectories: Sequence[Trajectory]
+) -> None:
+    """A padded row for each round: prompt, clean response, noised response. rlx's optimiser steps."""
+    cfg, device = trainer.cfg, model.device
+    start = max(len(each.prompt_ids) for each in trajectories)
+    length = max(len(each.completion.tokens) for each in trajectories)
+    rows = [(each, turn) for each in trajectories for turn in range(BLOCK)]
+    batches = [rows[first : first + rows_at_once] for first in range(0, len(rows), rows_at_once)]
+
+    def logprobs(batch: Sequence[tuple[Trajectory, int]]) -> tuple[Tensor, Tensor]:
+        columns = zip(*(_row(each, turn, start, length) for each, turn in batch), strict=True)
+        tokens, positions, scored = (torch.tensor(column, device=device) for column in columns)
+        noised = torch.arange(tokens.shape[1], device=device) >= start + length
+        query, key = (positions // BLOCK)[:, :, None], (positions // BLOCK)[:, None]
+        visible = (key < query) & ~noised & (key >= 0) | (key == query) & (noised[:, None] == noised)
+        logits = model(tokens, visible[:, None], positions.clamp(min=0), use_cache=False).logits
+        targets = tokens[:, start : start + length, None]
+        return logits[:, -length:].float().log_softmax(-1).gather(2, targets)[..., 0], scored
+
+    with torch.no_grad():
+        olds = [logprobs(batch)[0] for batch in batches]
+    for batch, old in zip(batches, olds, strict=True):
+        new, scored = logprobs(batch)
+        # Half of each group is right, so these are the normalised advantages.
+        advantages = new.new_tensor([[2 * each.grade.reward - 1] for each, _ in batch])
+        change = (new - old).clamp(-10, 10)
+        ratio = change.exp()
+        gain = torch.minimum(ratio * advantages, ratio.clamp(1 - cfg.clip, 1 + cfg.clip) * advantages)
+        losses = cfg.kl_coef * ((-change).exp() - 1 + change) - gain
+        trainer._engine.backward((losses * scored).sum() / length / len(rows), last=batch is batches[-1])
+    trainer._engine.step()
+
+
+def _row(
+    trajectory: Trajectory, turn: int, start: int, length: int
+) -> tuple[list[int], list[int], list[bool]]:
+    """Tokens, their positions (-1 for padding), and which response tokens are scored."""
+    prompt, response = trajectory.prompt_ids, trajectory.completion.tokens
+    turns = [step % BLOCK for step in trajectory.completion.step_map]
+    noised = [token if when < turn else MASK for token, when in zip(response, turns, strict=True)]
+    before, after = start - len(prompt), length - len(response)
+    places = [*range(len(prompt), len(prompt) + len(response)), *[-1] * after]
+    return (
+        [PAD] * before + prompt + response + [PAD] * after + noised + [PAD] * after,
+        [*[-1] * before, *range(len(prompt)), *places, *places],
+        [when == turn for when in turns] + [False] * after,
+    )
