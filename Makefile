@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test setup lint
+.PHONY: run bench test setup lint
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py experiment=quickstart
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

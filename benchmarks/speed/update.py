@@ -28,13 +28,9 @@ from .workloads import (
     stock_model,
 )
 
-# Training four billion parameters needs about this much of one GPU, unless the optimiser is on the CPU.
-_BYTES_WITHOUT_OFFLOAD = 110e9
-
 
 def make_trainer(bench: Bench, tokens_at_once: int = MemoryConfig.micro_batch_tokens) -> Trainer:
-    offload = torch.cuda.is_available() and torch.cuda.mem_get_info()[1] < _BYTES_WITHOUT_OFFLOAD
-    memory = MemoryConfig(micro_batch_tokens=tokens_at_once, offload=offload)
+    memory = MemoryConfig(micro_batch_tokens=tokens_at_once)
     # The rate is too small to move a weight, so that every round does the same work.
     cfg = TrainerConfig(lr=1e-30, max_grad_norm=0, max_logprob_gap=None, memory=memory)
     size = bench.size

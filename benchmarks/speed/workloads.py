@@ -68,7 +68,8 @@ SIZES = {
     "gpu": Size(
         dtype="bfloat16",
         sampled=SDAR_4B,
-        trained=SDAR_4B,
+        # With Adam's state, the whole of it does not fit on one 80 GB card.
+        trained=replace(SDAR_4B, num_hidden_layers=18),
         sampled_groups=16,
         trained_groups=4,
         canvas_prompts=8,
