@@ -183,3 +183,18 @@ def test_another_type_takes_new_tokens_and_becomes_block_diffusion(tmp_path):
     assert policy.logprobs(prompts, [completion], DECODING)[0].tolist() == pytest.approx(
         completion.logprobs, abs=1e-4
     )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", ["gpt2", "granite", "mixtral", "gemma2", "qwen3_next"])
+def test_adapters_in_bfloat16_on_a_gpu(tmp_path, name):
+    base = causal_model(tmp_path / "base", *MODELS[name])
+    trainer = Trainer(base, settings(**GRPO, lr=0.02, lora=LoraConfig(rank=2)), World(), "auto")
+    sampler, prompts = load_policy(base, "auto"), random_prompts([5, 9, 9, 20])
+    untrained = sampler.generate(prompts, DECODING)
+    assert train(trainer, graded(base))["logprob_gap"] < 0.05
+    trainer.copy_weights_to(sampler)
+    completions = sampler.generate(prompts, DECODING)
+    sampled = torch.tensor([value for each in completions for value in each.logprobs])
+    assert completions != untrained
+    assert (torch.cat(sampler.logprobs(prompts, completions, DECODING)).cpu() - sampled).abs().mean() < 0.05

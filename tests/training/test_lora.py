@@ -130,6 +130,11 @@ def test_adapters_find_their_base_after_a_move_and_refuse_another(tmp_path):
     assert len(load_tokenizer(moved)) == 260
     with pytest.raises(RlxError, match="need the model in"):
         load_policy(alone)
+    with pytest.raises(ValueError, match="base model"):
+        new_trainer(moved).copy_weights_to(load_policy(tmp_path / "other/base"))
+    (alone / "base_model.json").unlink()
+    with pytest.raises(RlxError, match="Merge them with peft"):
+        load_policy(alone)
 
 
 @pytest.mark.parametrize("freeze_backbone", [False, True])

@@ -48,6 +48,9 @@ def check_models(cfg: Config, pinned: Mapping[str, PinnedModel]) -> None:
         check_engine(
             cfg.engine, agent.model.family, container=cfg.launcher.container, python=cfg.launcher.python
         )
+        if own := folders.get(agent.name):
+            prompt = agent.model.max_prompt_tokens
+            read_checkpoint(own).require_room(prompt, cfg.longest_sequence(agent) - prompt)
         if rival := folders.get(rival_role(agent)):
             agent.decoding.check_family(
                 read_checkpoint(rival).family, f"the comparator's {agent.key}decoding"

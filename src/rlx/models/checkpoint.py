@@ -6,7 +6,7 @@ from typing import Any
 
 from rlx.errors import RlxError
 from rlx.models import llada
-from rlx.models.adapter import Adapter, base_of, is_adapter, read_adapter
+from rlx.models.adapter import ADAPTER_CONFIG, Adapter, base_of, is_adapter, read_adapter
 from rlx.models.config import ARCHITECTURES, Family, family_of
 from rlx.models.files import CONFIG, read_json, tensor_shapes, weight_files
 from rlx.models.support import longest_sequence, obstacle, text_part, with_defaults
@@ -122,6 +122,8 @@ def read_config(folder: Path) -> dict[str, Any]:
     """config.json, if it describes a model that rlx computes exactly."""
     folder = base_of(folder)
     if not (folder / CONFIG).is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
+            raise RlxError(f"{folder} holds adapters that rlx did not write. Merge them with peft first.")
         raise RlxError(f"{folder} has no {CONFIG}. Give the folder of a model in the Hugging Face layout.")
     config = read_json(folder / CONFIG)
     completed = _completed(config, folder)

@@ -18,6 +18,7 @@ from rlx.models.plain import PlainNetwork, PlainScalarNetwork
 from rlx.models.support import text_part
 
 
+@torch.inference_mode(False)
 def load_stock(
     checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, scalar_head: bool
 ) -> Backbone:

@@ -107,8 +107,14 @@ class Trainer(Scorer):
 
     @torch.no_grad()
     def copy_weights_to(self, policy: Policy | None) -> None:
-        """A rank that has no sampler takes part with None. The policy must have the same base model."""
+        """A rank that has no sampler takes part with None."""
         adapter = self._network.adapter
+        if (
+            policy is not None
+            and adapter
+            and policy.checkpoint.base.resolve() != self.checkpoint.base.resolve()
+        ):
+            raise ValueError("Adapters can be copied only to a policy that has the trainer's base model.")
         if policy is not None and policy.network.adapter != adapter:
             if adapter:
                 lora.add_adapter(policy.network, self.checkpoint, adapter)
