@@ -136,6 +136,25 @@ def test_the_buffer_holds_what_the_staleness_allows_however_many_workers(model, 
         assert buffered(controller) == expected - 3
 
 
+def test_with_room_for_two_batches_one_is_sampled_while_the_other_is_graded(model, monkeypatch):
+    calls, generate = threading.Semaphore(0), NativeSampler.generate
+
+    def counted(sampler, prompts, *arguments, **options):
+        assert len(prompts) == 6
+        calls.release()
+        return generate(sampler, prompts, *arguments, **options)
+
+    def keep(group):
+        return group[0].task_id != "0" or (calls.acquire(timeout=30) and calls.acquire(timeout=30))
+
+    monkeypatch.setattr(NativeSampler, "generate", counted)
+    chosen = settings(model, "rollout.staleness=1")
+    with RolloutController(chosen, max_concurrent_rollouts=4, keep=keep) as controller:
+        controller.start_generate_loop()
+        controller.submit(rows(0, 1, 2, 3))
+        assert ids(controller.prepare_batch(4)) == [0, 1, 2, 3]
+
+
 def test_a_resumed_loop_starts_no_burst_of_stale_work(model):
     with RolloutController(settings(model, "rollout.staleness=1"), version=7) as controller:
         controller.start_generate_loop()

@@ -112,7 +112,7 @@ class RolloutController:
         require(count >= 1, "size", count, "at least 1")
         self._require_loop()
         with self._changed:
-            return _batch(self._wait(lambda: self._ledger.take(count) or self._require_reachable(count)))
+            return _batch(self._wait(lambda: self._take(count)))
 
     def update_weights(self, folder: str | Path) -> None:
         """Make these weights the next version. Returns when every worker holds them."""
@@ -170,12 +170,13 @@ class RolloutController:
         if not crew or crew.failure or crew.exiting.is_set():
             return
         idle = [member for member in crew.members if not member.groups]
+        # More would leave nothing for a worker that is still busy, or hold one batch up for the next.
+        largest_share = min(ledger.most_running, ledger.batch_size) / len(crew.members)
         for place, member in enumerate(idle):
             if self._urgent:
                 member.sample(self._urgent.popleft())
             elif self._looping and ledger.startable:
-                # An even share, and no more than leaves one for each worker that is still busy.
-                share = min(ledger.startable / (len(idle) - place), ledger.most_running / len(crew.members))
+                share = min(ledger.startable / (len(idle) - place), largest_share)
                 member.sample(ledger.start(math.ceil(share)))
 
     def _on_sampled(self, groups: list[Group], sampled: Sampled) -> None:
@@ -204,7 +205,8 @@ class RolloutController:
         if not self._looping:
             raise RlxError("The loop is not running. Call start_generate_loop() first.")
 
-    def _require_reachable(self, count: int) -> None:
+    def _take(self, count: int) -> list[Group] | None:
+        """Raises if no wait could bring them."""
         ledger = self._ledger
         missing = count - len(ledger.started)
         if missing > len(ledger.waiting):
@@ -216,6 +218,7 @@ class RolloutController:
                 f"only {len(ledger.started) + ledger.allowance} more at version {ledger.version}. Call "
                 "update_weights() after each rollout.tasks groups."
             )
+        return ledger.take(count)
 
 
 def _batch(groups: list[Group]) -> Batch:

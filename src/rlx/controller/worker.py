@@ -53,6 +53,10 @@ class _Sequence:
 class Worker:
     def __init__(self, link: Connection, setup: Setup, weights: Path, version: int, gpus: list[int]) -> None:
         self._link, self._setup, self._version = link, setup, version
+        if gpus:
+            import torch
+
+            torch.cuda.set_device(gpus[0])
         longest = setup.max_prompt_tokens + setup.decoding.max_new_tokens
         self._sampler = open_sampler(weights, setup.engine, setup.dtype, max_tokens=longest, gpus=gpus)
         link.send({"version": version})

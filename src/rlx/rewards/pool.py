@@ -1,6 +1,5 @@
 """Warm worker processes: handing out work, the deadline, and workers that die."""
 
-import fcntl
 import os
 import pickle
 import select
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlx.errors import RlxError
+from rlx.processes import environment_without_rank, start_tethered
 from rlx.rewards import wire
 from rlx.rewards.attempt import Attempt
 from rlx.rewards.config import RUN_TESTS
@@ -27,10 +27,6 @@ from rlx.trajectory import Grade
 
 # For importing a reward, which may load a model.
 LOADING_SECONDS = 600
-
-# With these a library in the user's function would try to join the training job's process group.
-_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "ROLE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-_RANK_PREFIXES = ("MASTER_", "TORCHELASTIC_")
 
 
 @dataclass
@@ -51,27 +47,12 @@ class Worker:
         self.job: Job | None = None
         self.link, far_end = socket.socketpair()
         self._folder = Path(tempfile.gettempdir(), f"rlx-sandbox-{os.urandom(8).hex()}")
-        environment = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in _RANK_VARIABLES and not name.startswith(_RANK_PREFIXES)
-        }
-        alarm, self._lifeline = os.pipe()
         with far_end:
-            self.process = subprocess.Popen(
-                [sys.executable, "-Pu", "-m", "rlx.rewards.worker", str(far_end.fileno()), self._folder],
-                env={"OMP_NUM_THREADS": "1", **environment, "PYTHONHASHSEED": "0"},
-                stdin=subprocess.DEVNULL,
-                # What a user's function prints is no result.
-                stdout=2,
-                pass_fds=[far_end.fileno(), alarm],
-                start_new_session=True,
+            self.process, self._lifeline = start_tethered(
+                [sys.executable, "-Pu", "-m", "rlx.rewards.worker", str(far_end.fileno()), str(self._folder)],
+                {"OMP_NUM_THREADS": "1", **environment_without_rank(), "PYTHONHASHSEED": "0"},
+                far_end.fileno(),
             )
-        # When our end of the pipe closes, however we die, the kernel kills the worker's whole process group.
-        fcntl.fcntl(alarm, fcntl.F_SETOWN, -self.process.pid)
-        fcntl.fcntl(alarm, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(alarm, fcntl.F_SETFL, os.O_ASYNC)
-        os.close(alarm)
         self.watch = Stopwatch(self.process.pid)
 
     def set_up(self, setup: Setup) -> None:

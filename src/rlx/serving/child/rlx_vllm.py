@@ -87,12 +87,12 @@ class Engine:
         self._llm.collective_rpc("rlx_set_temperature", args=(temperature or 1.0,))
         engine = self._llm.llm_engine
         results: list[tuple[list[int], list[float]]] = [([], []) for _ in prompts]
-        waiting, running = deque(range(len(prompts))), {}
+        waiting, running = deque(range(len(prompts))), dict[str, int]()
         while (waiting or running) and not self._link.poll():
             while waiting and len(running) < concurrency:
                 index = waiting.popleft()
                 self._requests += 1
-                running[str(self._requests)] = results[index]
+                running[str(self._requests)] = index
                 parameters = SamplingParams(
                     temperature=1.0 if temperature else 0.0,
                     seed=seeds[index],
@@ -106,7 +106,7 @@ class Engine:
                 )
                 engine.add_request(str(self._requests), {"prompt_token_ids": prompts[index]}, parameters)
             for output in engine.step():
-                (tokens, logprobs), (new,) = running[output.request_id], output.outputs
+                (tokens, logprobs), (new,) = results[running[output.request_id]], output.outputs
                 if new.finish_reason not in (None, "stop", "length"):
                     raise RuntimeError(f"a request ended with {new.finish_reason!r}")
                 for token, scores in zip(new.token_ids, new.logprobs or [], strict=True):
