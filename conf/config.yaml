@@ -7,7 +7,7 @@ defaults:
   - dataset: mbpp
   - optional dataset@eval.dataset: null
   - model: sdar
-  - site
+  - site_settings
   - launcher: null
   - experiment: null
   - override hydra/launcher: rlx

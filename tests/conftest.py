@@ -10,8 +10,10 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     # The developer's own site file and tracking server stay out of the tests.
     RLX_SITE=os.devnull,
+    XDG_CONFIG_HOME=os.devnull,
 )
-os.environ.pop("MLFLOW_TRACKING_URI", None)
+for name in ("MLFLOW_TRACKING_URI", "RLX_CONFIG_DIR"):
+    os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

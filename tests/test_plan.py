@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlx.config.convert import from_values
-from rlx.launchers.window import count_queueing
+from rlx.launchers.window import count_queueing, next_window
 from rlx.plan import Stage, Unit, plan
 from rlx.stages.tasks import draw
 from rlx.training.batching import split_evenly
@@ -76,3 +76,16 @@ def test_shards_cover_the_tasks_evenly(count, parts):
     shards = split_evenly(list(range(count)), parts)
     assert [task for shard in shards for task in shard] == list(range(count))
     assert len(shards) == parts and max(map(len, shards)) - min(map(len, shards)) <= 1
+
+
+@given(st.integers(0, 3), st.integers(1, 4), st.sampled_from(["rl", "rlhf"]))
+def test_staleness_loosens_one_edge_and_every_window_keeps_the_samplers_ahead(staleness, window, method):
+    settings = {"epochs": 9, "rollout": {"staleness": staleness}, "trainer": {"method": method}}
+    stages = plan(from_values(settings)).stages
+    assert all(stages.index(need) < place for place, stage in enumerate(stages) for need in stage.needs)
+    for stage in (stage for stage in stages if stage.name == "sample"):
+        waits_for = [need.epoch for need in stage.needs if need.name == "train"]
+        assert waits_for == [epoch for epoch in [stage.epoch - 1 - staleness] if epoch > 0]
+    first = {unit.stage for unit in next_window([stage.units[0] for stage in stages], window, room=99)}
+    assert {Stage("train", window), Stage("grade", window + staleness)} <= first
+    assert Stage("train", window + 1) not in first

@@ -48,7 +48,7 @@ def test_the_main_job(tmp_path):
 
     for run in runs:
         completes(run)
-        assert weights(run / "final") != weights(run / "prepare/model")
+        assert weights(run / "final") != weights(run / "prepare/models/policy")
         record, history = tracked(tmp_path)[run.name]
         assert record.info.status == "FINISHED"
         assert [step for step, value in history["train/grad_norm"] if value > 0] == [1, 2]
@@ -139,7 +139,7 @@ def test_zero_3_on_two_nodes_agrees_with_one_process_and_one_failed_rank_ends_th
     local_weights(*settings)
     start, alone, spread = (
         load_file(folder / "model.safetensors")
-        for folder in (run / "prepare/model", runs / "reference/final", run / "final")
+        for folder in (run / "prepare/models/policy", runs / "reference/final", run / "final")
     )
     assert max(abs(alone[name] - start[name]).max() for name in start) > 1e-3
     assert max(abs(alone[name] - spread[name]).max() for name in start) < 1e-6

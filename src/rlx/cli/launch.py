@@ -1,5 +1,6 @@
 """The Hydra application behind `python launch.py` and `rlx launch`."""
 
+import argparse
 import os
 from collections.abc import Sequence
 from contextlib import suppress
@@ -24,6 +25,7 @@ _sweep_folders: set[Path] = set()
 def main() -> None:
     start_quickly()
     with reporting_errors():
+        _adopt_config_dir()
         register()
         OmegaConf.register_new_resolver("rlx.sweep_dir", _sweep_dir, replace=True)
         # Hydra then lets errors through, to be reported as all of rlx's are.
@@ -37,6 +39,14 @@ def main() -> None:
             for folder in _sweep_folders:
                 with suppress(OSError):
                     folder.rmdir()
+
+
+def _adopt_config_dir() -> None:
+    """Hydra's --config-dir finds choices. As the user's folder, it gives the site file too."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config-dir", "-cd", nargs="?")
+    if folder := parser.parse_known_args()[0].config_dir:
+        os.environ["RLX_CONFIG_DIR"] = str(Path(folder).expanduser().absolute())
 
 
 def launch_one(tree: DictConfig) -> object:

@@ -6,8 +6,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, OverrideParseException
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -15,7 +19,7 @@ from rlx.config.changes import as_text
 from rlx.config.convert import explain, from_hydra, unknown_setting
 from rlx.config.schema import Config
 from rlx.config.secrets import hide, hide_secrets
-from rlx.config.site import site_settings
+from rlx.config.site import site_settings, user_folder
 from rlx.data.config import DatasetConfig
 from rlx.errors import RlxError, require_choice
 from rlx.rewards.config import RewardConfig
@@ -27,11 +31,20 @@ def conf_dir() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
 
 
+class UserConfigs(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if (folder := user_folder()).is_dir():
+            search_path.append("user", f"file://{folder}")
+
+
 def register() -> None:
+    Plugins.instance().register(UserConfigs)
+    # For a config to name a file beside it.
+    OmegaConf.register_new_resolver("config_dir", lambda: str(user_folder()), replace=True)
     store = ConfigStore.instance()
     store.store(name="schema", node=Config)
     # Hydra prints and saves what it is given, so it is given no secrets.
-    store.store(name="site", node=as_text(hide_secrets(site_settings())))
+    store.store(name="site_settings", node=as_text(hide_secrets(site_settings())))
 
 
 @dataclass
@@ -48,7 +61,7 @@ def compose(overrides: Sequence[str]) -> Config:
 
 def compose_for_scoring(overrides: Sequence[str]) -> Config:
     """Only `dataset` and `reward` are sure to be as `compose` would give them."""
-    if not all(re.match(r"\W*(dataset|reward)[.=]", override) for override in overrides):
+    if user_folder().is_dir() or not all(re.match(r"\W*(dataset|reward)[.=]", item) for item in overrides):
         return compose(overrides)
     ConfigStore.instance().store(name="score_schema", node=_Scoring)
     return _compose("score", overrides)
@@ -67,7 +80,7 @@ def settings_of(tree: DictConfig) -> Config:
     cfg = from_hydra(tree)
     for name, entry in cfg.team.agents.items():
         if isinstance(entry, dict) and (preset := entry.pop("preset", None)) is not None:
-            choices = sorted(file.stem for file in conf_dir().glob("model/*.yaml"))
+            choices = GlobalHydra.instance().config_loader().get_group_options("model")
             require_choice(f"team.agents.{name}.preset", preset, choices)
             other = from_hydra(hydra.compose("config", [f"model={preset}"]))
             if cfg.model.path is None:

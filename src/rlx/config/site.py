@@ -1,4 +1,4 @@
-"""The user's one file of site settings."""
+"""The user's own folder of configs, and the file of site settings in it."""
 
 import os
 from pathlib import Path
@@ -12,11 +12,19 @@ from rlx.errors import RlxError
 _SITE_KEYS = ("launcher", "tracking", "checkpoint", "runs_dir")
 
 
+def user_folder() -> Path:
+    """Holds site.yaml, and choices such as model/mine.yaml."""
+    if not (named := os.environ.get("RLX_CONFIG_DIR")):
+        return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "rlx").expanduser()
+    if not (folder := Path(named).expanduser().absolute()).is_dir():
+        raise RlxError(f"The config folder {folder} does not exist. Check --config-dir or RLX_CONFIG_DIR.")
+    return folder
+
+
 def site_settings(checked: bool = True) -> dict[str, Any]:
-    """The settings in $RLX_SITE, or else in ~/.config/rlx/site.yaml if there is one."""
+    """The settings in $RLX_SITE, or else in the user's site.yaml if there is one."""
     named = os.environ.get("RLX_SITE")
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
-    path = Path(named or folder / "rlx/site.yaml").expanduser()
+    path = Path(named or user_folder() / "site.yaml").expanduser()
     if not path.exists():
         if named:
             raise RlxError(f"RLX_SITE names {path}, which does not exist.")

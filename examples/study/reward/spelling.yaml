@@ -1,0 +1,2 @@
+name: python
+function: ${config_dir:}/spelling.py:likeness

@@ -1,0 +1,2 @@
+tracking:
+  experiment: capitals

@@ -1,0 +1,60 @@
+import re
+
+import pytest
+
+from rlx.config.compose import compose
+from rlx.config.convert import build, read_yaml, to_yaml
+from rlx.config.identity import identity
+from rlx.errors import RlxError
+from rlx.plan import plan
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("reward=process", "need a value model"),
+        ("reward=process trainer=tracerl_value judge.model.path=null", "needs a judge"),
+        ("model=qwen trainer=coupled", "autoregressive"),
+        ("trainer=magrpo trainer.value.enabled=true", "serves one agent"),
+        ("trainer=magrpo +team.agents.aux.preset=sdr", "sdar"),
+        ("trainer=magrpo +team.agents.aux.modle=x", "keys among"),
+        ("trainer=magrpo +team.agents.aux.role=Help", "{question}"),
+        ("trainer=magrpo +team.agents.aux.decoding.temperature=-1", "team.agents.aux.decoding.temperature"),
+        ("+team.agents.solo.solution=low", "two agents or more"),
+        ("trainer=magrpo team.joint=cross rollout.turns=3", "rollout.max_trajectories"),
+        ("trainer=madpo rollout.turns=2", "cannot train on 2 turns"),
+        ("trainer=madpo team.joint=cross", "aligned"),
+        ("trainer=sft rollout.staleness=1", "rollout.staleness"),
+        ("rollout.turns=2 feedback.sandbox_slice=some", "feedback.sandbox_slice"),
+    ],
+)
+def test_what_cannot_work_is_refused(overrides, message):
+    with pytest.raises(RlxError, match=re.escape(message)):
+        compose(overrides.split()).check()
+
+
+def test_a_team_is_two_copies_unless_its_agents_are_listed(tmp_path):
+    aux, main = compose(["model=llada", "trainer=magrpo"]).agents()
+    assert (aux.name, main.name, aux.model.path) == ("aux", "main", main.model.path)
+    assert aux.model.prompt.instructions.function != main.model.prompt.instructions.function
+
+    listed = ["+team.agents.z.preset=qwen", "+team.agents.a.decoding.temperature=0.5"]
+    cfg = compose(["trainer=magrpo", *listed])
+    (tmp_path / "config.yaml").write_text(to_yaml(cfg))
+    saved = build(read_yaml(tmp_path / "config.yaml"))
+    assert [(agent.name, agent.model.family, agent.decoding.temperature) for agent in saved.agents()] == [
+        ("z", "autoregressive", 1.0),
+        ("a", "block_diffusion", 0.5),
+    ]
+    assert (
+        identity(saved, {}) == identity(cfg, {}) != identity(compose(["trainer=magrpo", *listed[::-1]]), {})
+    )
+
+
+def test_a_judge_has_an_array_of_its_own_and_an_endpoint_takes_no_gpu():
+    process = ["reward=process", "trainer=tracerl_value", "epochs=1", "launcher.judge.nodes=2"]
+    local = compose(process)
+    (judge,) = plan(local).named("judge")
+    assert judge.shards == local.rollout.shards and [need.name for need in judge.needs] == ["grade"]
+    assert (local.resources("judge").nodes, local.resources("judge").gpus) == (2, 1)
+    assert compose([*process, "judge.url=http://127.0.0.1:1/v1"]).resources("judge").gpus == 0
