@@ -76,7 +76,9 @@ class ColumnsConfig:
 
 @dataclass(kw_only=True)
 class ToyConfig:
-    # How many digits a task sorts.
+    # `sort` the digits, or name the `last_digit`.
+    task: str = "sort"
+    # How many digits a task has.
     digits: int = 7
     train_tasks: int = 20_000
     eval_tasks: int = 500
@@ -151,6 +153,7 @@ class DatasetConfig:
     def _check_toy(self, key: str) -> None:
         toy = self.toy
         require(self.path is None, f"{key}.path", self.path, "unset for toy. For a file, choose custom")
+        require_choice(f"{key}.toy.task", toy.task, ("sort", "last_digit"))
         require(1 <= toy.digits <= 18, f"{key}.toy.digits", toy.digits, "from 1 to 18")
         require(toy.eval_tasks >= 1, f"{key}.toy.eval_tasks", toy.eval_tasks, "at least 1")
         require(

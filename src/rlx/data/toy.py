@@ -1,4 +1,4 @@
-"""The generated task: sort the digits, so that `3141592=` gives `1123459`."""
+"""Generated tasks. In the default one, `3141592=` gives its digits in order, `1123459`."""
 
 from collections.abc import Iterator
 from itertools import count, islice
@@ -12,11 +12,22 @@ def toy_rows(cfg: ToyConfig, split: str) -> Rows:
     # The test tasks are drawn first, so they stay the same when the training set grows.
     bounds = (0, cfg.eval_tasks) if split == "test" else (cfg.eval_tasks, cfg.eval_tasks + cfg.train_tasks)
     for digits in islice(_distinct_numbers(cfg.digits), *bounds):
-        ordered = "".join(sorted(digits))
-        row = {"question": f"{digits}=", "answer": ordered, "solution": ordered}
-        # For a team whose members each write a half.
-        middle = (cfg.digits + 1) // 2
-        yield f"toy task {digits}", row | {"low": ordered[:middle], "high": ordered[middle:]}
+        yield f"toy task {digits}", _sort(digits) if cfg.task == "sort" else _last_digit(digits)
+
+
+def _sort(digits: str) -> dict[str, str]:
+    ordered, middle = "".join(sorted(digits)), (len(digits) + 1) // 2
+    # The halves are for a team whose members each write one.
+    halves = {"low": ordered[:middle], "high": ordered[middle:]}
+    return {"question": f"{digits}=", "answer": ordered, "solution": ordered} | halves
+
+
+def _last_digit(digits: str) -> dict[str, str]:
+    return {
+        "question": f"The last digit of {int(digits)} is",
+        "answer": digits[-1],
+        "solution": f" {digits[-1]}",
+    }
 
 
 def _distinct_numbers(digits: int) -> Iterator[str]:

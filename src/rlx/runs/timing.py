@@ -26,6 +26,8 @@ class Span:
     loading: float
     # Its share of the GPUs that were held.
     gpus: float
+    # Whether the same ranks did all of the stage's units, and so were held until the last one ended.
+    together: bool
     # Sampled or trained on.
     tokens: float
 
@@ -39,12 +41,13 @@ class Clock:
 
     def __init__(self, launched: float = 0.0, born: float | None = None, has_gpu: bool = False) -> None:
         self._launched, self._born, self._has_gpu = launched, born, has_gpu
-        self._started, self._loading, self._gpus = time.time(), 0.0, 0.0
+        self._started, self._loading, self._share = time.time(), 0.0, (0.0, False)
 
-    def start(self, ranks_per_unit: float) -> None:
+    def start(self, ranks: int, units: int) -> None:
         now = time.time()
         self._started, self._born = self._born or now, None
-        self._loading, self._gpus = now - self._started, ranks_per_unit * self._has_gpu
+        self._loading = now - self._started
+        self._share = ranks * self._has_gpu / units, units > 1
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -58,7 +61,7 @@ class Clock:
         started = max(self._started, ready)
         loading = max(0.0, self._loading - (started - self._started))
         write_json(
-            output / TIME, asdict(Span(ready or started, started, time.time(), loading, self._gpus, tokens))
+            output / TIME, asdict(Span(ready or started, started, time.time(), loading, *self._share, tokens))
         )
 
 
@@ -68,6 +71,12 @@ def spans(run: Run, stage: Stage) -> list[Span]:
     if any(damage(folder, suffix=TIME) or not (folder / TIME).exists() for folder in reversed(folders)):
         return []
     return [Span(**read_json(folder / TIME)) for folder in folders]
+
+
+def gpu_seconds(found: Sequence[Span]) -> float:
+    """Of one stage."""
+    last = max((span.ended for span in found), default=0)
+    return sum(((last if span.together else span.ended) - span.started) * span.gpus for span in found)
 
 
 def time_metrics(stage: Stage, found: Sequence[Span]) -> dict[str, float]:

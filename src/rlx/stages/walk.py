@@ -28,7 +28,7 @@ def walk(
             units = [only] if only else stage.units
             _await_other_lane(ctx, [read for unit in units if unit.path in left for read in unit.inputs])
             announce(stage)
-            ctx.clock.start(ranks_per_unit=ctx.world.size / len(units))
+            ctx.clock.start(ctx.world.size, len(units))
             _work_of(ctx, stage)(ctx, units)
             ctx.world.barrier()
         if ctx.world.lane == "train":
