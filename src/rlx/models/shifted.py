@@ -53,13 +53,12 @@ def shift_reads(layout: Layout) -> Layout:
     shifted = read - 1
     shifted[opens_block] = clean[np.searchsorted(positions[clean], positions[read[opens_block]] - 1)]
     return ShiftedLayout(
-        **vars(layout)
-        | {
-            "prefix": layout.prefix[:kept],
-            "tokens": np.concatenate([np.array(layout.prefix[kept:], dtype=np.int64), layout.tokens]),
-            "positions": positions,
-            "streams": streams,
-            "read": shifted,
-        },
+        block_size=layout.block_size,
+        prefix=layout.prefix[:kept],
+        tokens=np.concatenate([np.array(layout.prefix[kept:], dtype=np.int64), layout.tokens]),
+        positions=positions,
+        streams=streams,
+        read=shifted,
+        targets=layout.targets,
         unshifted_rows=layout.rows,
     )

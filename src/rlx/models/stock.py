@@ -1,7 +1,8 @@
 """Any other causal model: transformers reads it, since its files may differ from its modules."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -49,7 +50,7 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> A
     # Fused kernels have no place for a cap on attention scores.
     own_attention = "eager" if text_part(checkpoint.backbone_config).get("attn_logit_softcapping") else None
     with quiet():
-        stock, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.base,
             dtype=dtype,
             attn_implementation=own_attention if checkpoint.is_plain else DELEGATED,
@@ -60,6 +61,7 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> A
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
+    stock, report = loaded
     wrong = {
         *report["missing_keys"],
         *report["unexpected_keys"],
@@ -94,7 +96,9 @@ def quiet() -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        yield
+        # Saving imports DeepSpeed, which logs to the standard output that it finds.
+        with redirect_stdout(sys.stderr):
+            yield
     finally:
         logging.set_verbosity(level)
         if bars:
