@@ -132,6 +132,10 @@ def test_adapters_find_their_base_after_a_move_and_refuse_another(tmp_path):
         load_policy(alone)
     with pytest.raises(ValueError, match="base model"):
         new_trainer(moved).copy_weights_to(load_policy(tmp_path / "other/base"))
+    config = moved / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_rslora": True}))
+    with pytest.raises(RlxError, match="not as rlx wrote it"):
+        load_policy(moved)
     (alone / "base_model.json").unlink()
     with pytest.raises(RlxError, match="Merge them with peft"):
         load_policy(alone)

@@ -14,6 +14,7 @@ BASE = "base_model.json"
 # What peft puts before each tensor's name.
 PREFIX = "base_model.model."
 
+_OTHER_FORMULAS = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -36,6 +37,8 @@ def read_adapter(folder: Path) -> tuple[Adapter, list[str]]:
         adapter = Adapter(int(config["r"]), float(config["lora_alpha"]), tuple(config["target_modules"]))
     except (LookupError, TypeError, ValueError) as error:
         raise RlxError(f"{folder / ADAPTER_CONFIG} is damaged. Restore it.") from error
+    if adapter.rank < 1 or not adapter.layers or any(config.get(key) for key in _OTHER_FORMULAS):
+        raise RlxError(f"{folder / ADAPTER_CONFIG} is not as rlx wrote it. Restore it, or merge with peft.")
     return adapter, [name.removeprefix(PREFIX) for name in tensor_shapes(folder / ADAPTER_WEIGHTS)]
 
 
