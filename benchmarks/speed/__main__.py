@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import kernels, sampling, update
+from . import growth, grpo, kernels, runs, sampling, update
 from .measure import Bench
 from .workloads import SIZES
 
@@ -24,11 +24,16 @@ ROWS = {
     "canvases": sampling.canvases,
     "tracerl": update.tracerl,
     "autoregressive": sampling.autoregressive,
+    "grpo": grpo.grpo,
+    "resident": runs.resident,
+    "growth-length": growth.length,
+    "growth-cache": growth.cache,
+    "growth-stages": growth.stages,
     "kernels-sampling": kernels.sampling,
     "kernels-training": kernels.training,
 }
 # What a size leaves out unless it is asked for.
-LEFT_OUT = {"cpu": ("kernels",), "gpu": (), "tiny": ()}
+LEFT_OUT = {"cpu": ("kernels",), "gpu": ("growth-stages",), "tiny": ("grpo",)}
 
 
 def main() -> int:
@@ -36,6 +41,13 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of: {', '.join(ROWS)}")
     parser.add_argument("--size", choices=SIZES, default="gpu" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--grpo",
+        nargs="+",
+        default=[],
+        metavar="OVERRIDE",
+        help="for the grpo row, such as dataset.path=FILE",
+    )
     args = parser.parse_args()
     if unknown := [row for row in args.rows if row not in ROWS]:
         parser.error(f"There is no row {unknown[0]}. Choose among: {', '.join(ROWS)}.")
@@ -44,12 +56,13 @@ def main() -> int:
     if args.size == "gpu" and not torch.cuda.is_available():
         parser.error("--size gpu needs a GPU that torch can use.")
     torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"one {platform.machine()} thread"
     print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}, size {args.size}")
     print(f"Ratios are the median of {args.rounds} rounds, with the least and the greatest.", flush=True)
     failed = False
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(SIZES[args.size], args.rounds, Path(folder))
+        bench = Bench(SIZES[args.size], args.rounds, Path(folder), args.grpo)
         for name in args.rows or [row for row in ROWS if not row.startswith(LEFT_OUT[args.size])]:
             try:
                 for line in ROWS[name](bench):

@@ -5,7 +5,8 @@ import gc
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +22,8 @@ class Bench:
     rounds: int
     # For models and runs.
     folder: Path
+    # Such as dataset.path=FILE, where the hub cannot be reached.
+    grpo_overrides: Sequence[str] = ()
 
 
 class Cost(NamedTuple):
@@ -30,24 +33,39 @@ class Cost(NamedTuple):
     working_gb: float
 
 
-def cost_of(work: Callable[[], object]) -> Cost:
-    """On a CPU, seconds are the processor time of our one thread, which other programs disturb less."""
-    gc.collect()
+def clock() -> float:
+    """Seconds. On a CPU they leave out the time for which other programs kept this thread waiting."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+        return time.perf_counter()
+    return time.perf_counter() - int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+
+
+def cost_of(work: Callable[[], object]) -> Cost:
+    gc.collect()
+    if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
-        before, start = torch.cuda.memory_allocated(), time.perf_counter()
+        before, start = torch.cuda.memory_allocated(), clock()
         work()
-        torch.cuda.synchronize()
-        seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated()
+        seconds, peak = clock() - start, torch.cuda.max_memory_allocated()
     else:
         ctypes.CDLL(None).malloc_trim(0)
         # Resets the resident peak.
         Path("/proc/self/clear_refs").write_text("5")
-        before, start = _resident_peak(), time.process_time()
+        before, start = _resident_peak(), clock()
         work()
-        seconds, peak = time.process_time() - start, _resident_peak()
+        seconds, peak = clock() - start, _resident_peak()
     return Cost(seconds, peak / 1e9, (peak - before) / 1e9)
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc maps each large tensor afresh. On a CPU that costs a growing cache more than its copies do."""
+    trim_threshold, most_mappings, mallopt = -1, -4, ctypes.CDLL(None).mallopt
+    mallopt(trim_threshold, 2**31 - 1)
+    mallopt(most_mappings, 0)
+    yield
+    mallopt(most_mappings, 2**16)
 
 
 def _resident_peak() -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from rlx import Decoding, load_policy
 
 from . import plain_samplers as plain
-from .measure import Bench, alternate, require_close, speed_up
+from .measure import Bench, alternate, require_close, reusing_memory, speed_up
 from .plain_samplers import Prompts
 from .workloads import GROUP, SMALL, STATIC, generate, random_model, random_prompts, spread, stock_model
 
@@ -73,11 +73,12 @@ def _compare(
     short = replace(decoding, max_new_tokens=decoding.block_size)
     for warm_up in (partial(sampler, stock), partial(generate, policy)):
         warm_up(prompts[:2], [decoding.block_size] * 2, short)
-    theirs, ours = alternate(
-        bench.rounds,
-        lambda: sampler(stock, prompts[::every], lengths[::every], decoding),
-        lambda: generate(policy, prompts, lengths, decoding),
-    )
+    with reusing_memory():
+        theirs, ours = alternate(
+            bench.rounds,
+            lambda: sampler(stock, prompts[::every], lengths[::every], decoding),
+            lambda: generate(policy, prompts, lengths, decoding),
+        )
     return speed_up(theirs, ours, every)
 
 

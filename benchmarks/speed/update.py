@@ -46,7 +46,10 @@ def gradient_of(work: Callable[[], object]) -> Tensor:
     parts = []
 
     def note(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        parts.extend(each.grad.flatten()[::101].cpu().clone() for each in optimizer.param_groups[0]["params"])
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        # Optimisers may group the norms' weights apart, but keep the order of those of one shape.
+        weights.sort(key=lambda each: each.shape)
+        parts.extend(each.grad.flatten()[::101].cpu().clone() for each in weights)
 
     with register_optimizer_step_pre_hook(note):
         work()
@@ -59,7 +62,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 def tracerl(bench: Bench) -> Iterator[str]:
     size = bench.size
-    trainer = make_trainer(bench, size.rows_at_once * (size.prompts[1] + 2 * size.responses[1]))
+    trainer = make_trainer(bench, size.tokens_at_once)
     stock = stock_model(trainer._network).train()
     if torch.cuda.is_available():
         # As rlx does there.

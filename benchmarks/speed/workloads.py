@@ -14,14 +14,16 @@ from transformers import AutoModelForCausalLM
 
 from rlx import Completion, Decoding
 from rlx.models import llada
-from rlx.models.config import ARCHITECTURES
+from rlx.models.config import ARCHITECTURES, ModelConfig
 from rlx.models.families import family_for
 from rlx.models.network import Network, choose_device, empty_network
 from rlx.models.policy import Policy
+from rlx.models.tiny import make_tiny_model
 from rlx.sampling.engine import complete
 from rlx.trajectory import Grade, Trajectory
 
-PAD, MASK = 0, 1
+# As in the byte-level tokenizer.
+PAD, MASK = 256, 259
 GROUP = 8
 BLOCK = 4
 STATIC = Decoding(strategy="low_confidence_static", block_size=BLOCK, steps_per_block=BLOCK, stop_ids=[])
@@ -49,8 +51,17 @@ class Size:
     canvas_prompts: int
     # Of the baseline's training pass. rlx gets the same number of tokens.
     rows_at_once: int
+    # Of a whole epoch: its prompts, and its longest response.
+    epoch_tasks: int
+    epoch_tokens: int
+    trl_sequences_at_once: int = GROUP
+    growth_tokens: int = 24
     prompts: tuple[int, int] = (64, 192)
     responses: tuple[int, int] = (16, 256)
+
+    @property
+    def tokens_at_once(self) -> int:
+        return self.rows_at_once * (self.prompts[1] + 2 * self.responses[1])
 
 
 SMALL = Shape(512, 1536, 8, 8, 2, 64, 8192)
@@ -60,10 +71,12 @@ SIZES = {
     "cpu": Size(
         sampled=SMALL,
         trained=Shape(384, 1152, 6, 6, 2, 64, 32000),
-        sampled_groups=4,
+        sampled_groups=2,
         trained_groups=2,
         canvas_prompts=4,
         rows_at_once=4,
+        epoch_tasks=2,
+        epoch_tokens=96,
     ),
     "gpu": Size(
         dtype="bfloat16",
@@ -74,6 +87,10 @@ SIZES = {
         trained_groups=4,
         canvas_prompts=8,
         rows_at_once=16,
+        epoch_tasks=16,
+        epoch_tokens=256,
+        trl_sequences_at_once=64,
+        growth_tokens=100,
     ),
     # Shows only that the benchmarks run, and that their sides agree.
     "tiny": Size(
@@ -83,6 +100,9 @@ SIZES = {
         trained_groups=2,
         canvas_prompts=2,
         rows_at_once=16,
+        epoch_tasks=2,
+        epoch_tokens=8,
+        growth_tokens=4,
         prompts=(4, 12),
         responses=(4, 16),
     ),
@@ -117,7 +137,8 @@ def random_model(root: Path, architecture: str, shape: Shape, dtype: str) -> Pat
     if architecture == "llada":
         names = llada.llada_names(shape.num_hidden_layers)
         config, weights = llada.llada_config(config), {names[name]: each for name, each in weights.items()}
-    folder.mkdir()
+    # For its tokenizer.
+    make_tiny_model(ModelConfig(architecture=architecture), folder, seed=0)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(weights, folder / "model.safetensors")
     return folder
@@ -143,7 +164,7 @@ def spread(limits: tuple[int, int], count: int, multiple: int = 1) -> list[int]:
 
 def random_prompts(lengths: Sequence[int], copies: int = 1) -> list[list[int]]:
     source = random.Random(0)
-    prompts = [source.choices(range(2, 300), k=length) for length in lengths]
+    prompts = [source.choices(range(PAD), k=length) for length in lengths]
     return [prompt for prompt in prompts for _ in range(copies)]
 
 
@@ -171,7 +192,7 @@ def graded(prompts: Sequence[list[int]], lengths: Sequence[int]) -> list[Traject
         steps = [
             first + step for first in range(0, length, BLOCK) for step in source.sample(range(BLOCK), BLOCK)
         ]
-        tokens = source.choices(range(2, 300), k=length)
+        tokens = source.choices(range(PAD), k=length)
         trajectories.append(
             Trajectory(
                 task=index // GROUP,

@@ -1,0 +1,144 @@
+"""A whole GRPO epoch on GSM8K prompts, against TRL's GRPOTrainer."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+
+from rlx import Completion
+from rlx.training.trainer import Trainer
+from rlx.trajectory import Grade, Trajectory
+from rlx.world import World
+
+from .measure import Bench, Cost, clock, cost_of, require_close, speed_up
+from .runs import ResidentRun, overhead, resident_run
+from .update import gradient_of, relative_error, update
+from .workloads import GROUP
+
+# Too small to change what the model writes while it is being timed.
+_RATE = 1e-9
+
+
+def reward(prompt, completion, prompt_ids, completion_ids, **_):
+    """Differs within every group, so that rlx has no work of zero advantage to skip."""
+    return sum(completion_ids) % 101 / 101
+
+
+def grpo(bench: Bench) -> Iterator[str]:
+    size, source = bench.size, bench.folder / "reward.py"
+    source.write_text(inspect.getsource(reward))
+    overrides = [
+        *["model=smollm", "dataset=gsm8k", "reward=python", f"reward.function={source}:reward"],
+        f"rollout.tasks={size.epoch_tasks}",
+        f"rollout.concurrency={size.epoch_tasks * GROUP}",
+        f"decoding.max_new_tokens={size.epoch_tokens}",
+        # Every epoch has the same prompts.
+        f"dataset.train_split='train[:{size.epoch_tasks}]'",
+        "dataset.eval_split='train[-1:]'",
+        f"trainer.lr={_RATE}",
+        *bench.grpo_overrides,
+    ]
+    with resident_run(bench.folder, overrides) as run:
+        # It loads the models.
+        run.next_epoch()
+        groups = run.trajectories(1)[::GROUP]
+        _check(bench, run, groups[0])
+        ours: list[Cost] = []
+        theirs: list[Cost] = []
+
+        class TakeTurns(TrainerCallback):
+            def on_step_begin(self, *_: Any, **__: Any) -> None:
+                self.start = clock()
+
+            def on_step_end(self, *_: Any, **__: Any) -> None:
+                theirs.append(Cost(clock() - self.start, 0, 0))
+                ours.append(cost_of(run.next_epoch))
+
+        written = _run_trl(bench, run, groups, size.epoch_tokens, bench.rounds, [TakeTurns()])
+        yield speed_up(theirs, ours)
+        own = [len(each.completion.tokens) for n in range(bench.rounds) for each in run.trajectories(n + 2)]
+        yield f"mean response {fmean(own):.0f} tokens against {fmean(map(len, written)):.0f}"
+        yield f"rlx: {overhead([cost.seconds for cost in ours], run.inside[1:])}"
+
+
+def _run_trl(
+    bench: Bench,
+    run: ResidentRun,
+    groups: Sequence[Trajectory],
+    length: int,
+    steps: int,
+    callbacks: Sequence[TrainerCallback] = (),
+) -> list[list[int]]:
+    """Each step samples and trains on all of the groups' prompts. Returns what was sampled."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    written: list[list[int]] = []
+
+    def rewards(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        written.extend(completion_ids)
+        return [reward("", "", [], tokens) for tokens in completion_ids]
+
+    gpu, folder, count = torch.cuda.is_available(), _model_folder(run), len(groups) * GROUP
+    at_once = min(count, bench.size.trl_sequences_at_once)
+    args = GRPOConfig(
+        output_dir=str(bench.folder / "trl"),
+        max_steps=steps,
+        num_generations=GROUP,
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=count // at_once,
+        max_completion_length=length,
+        learning_rate=_RATE,
+        loss_type="grpo",
+        # As rlx does on each device.
+        use_cpu=not gpu,
+        bf16=bench.size.dtype == "bfloat16",
+        activation_checkpointing=gpu,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, bench.size.dtype))
+    # SmolLM2 pads with its end-of-turn token, whose embedding transformers would give no gradient.
+    model.get_input_embeddings().padding_idx = None
+    trainer = GRPOTrainer(
+        model,
+        reward_funcs=rewards,
+        args=args,
+        train_dataset=Dataset.from_list([{"prompt": each.prompt} for each in groups]),
+        processing_class=AutoTokenizer.from_pretrained(folder, padding_side="left"),
+        callbacks=list(callbacks),
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return written
+
+
+def _check(bench: Bench, run: ResidentRun, first: Trajectory) -> None:
+    """On a group that TRL sampled, rlx's trainer finds TRL's gradient."""
+    written: list[list[int]] = []
+    expected = gradient_of(lambda: written.extend(_run_trl(bench, run, [first], 4, 1)))
+    group = [
+        replace(
+            first,
+            sample=sample,
+            joint=sample,
+            completion=Completion(tokens=tokens, logprobs=[0.0] * len(tokens)),
+            versions=[],
+            grade=Grade(reward=reward("", "", [], tokens), correct=False, verdict="wrong"),
+        )
+        for sample, tokens in enumerate(written)
+    ]
+    cfg = replace(run.ctx.cfg.trainer, max_logprob_gap=None)
+    found = gradient_of(partial(update, Trainer(_model_folder(run), cfg, World(), bench.size.dtype), group))
+    require_close("gradient", relative_error(found, expected), 1e-3 if bench.size.dtype == "float32" else 0.1)
+
+
+def _model_folder(run: ResidentRun) -> Path:
+    return run.ctx.source(run.ctx.agents[0].name)
