@@ -1,6 +1,6 @@
 """The error whose message is meant for the user."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 
 class RlxError(Exception):
@@ -19,3 +19,16 @@ def require(holds: object, key: str, value: object, expected: str) -> None:
 
 def require_choice(key: str, value: object, choices: Collection[object]) -> None:
     require(value in choices, key, value, f"one of {', '.join(map(str, choices))}")
+
+
+def require_each(
+    cfg: object, key: str, names: list[str], holds: Callable[[float], bool], expected: str
+) -> None:
+    """Of the numeric settings `names` in the section `key`. Those that are None pass."""
+    for name in names:
+        value = getattr(cfg, name)
+        require(value is None or holds(value), f"{key}.{name}".lstrip("."), value, expected)
+
+
+def require_at_least(least: int, cfg: object, key: str, *names: str) -> None:
+    require_each(cfg, key, list(names), lambda value: value >= least, f"at least {least}")

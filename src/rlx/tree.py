@@ -57,7 +57,8 @@ def join(sampled: Sequence[Trajectory], crossed: bool) -> list[Action]:
 
 
 def actions_of(graded: Iterable[Trajectory]) -> list[Action]:
-    return list(grouped(graded, lambda item: (_node_of(item), item.joint)).values())
+    actions = grouped(graded, lambda item: (_node_of(item), item.joint)).values()
+    return [sorted(action, key=lambda item: item.agent) for action in actions]
 
 
 def continuing(actions: Sequence[Action], stop_above: float | None) -> list[Action]:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from rlx.errors import require, require_choice
+from rlx.errors import require, require_at_least, require_choice
 
 LAUNCHERS = ("auto", "local", "slurm", "allocation")
 JOB_KINDS = ("prepare", "sample", "grade", "judge", "train", "monitor", "allocation")
@@ -132,16 +132,11 @@ class LauncherConfig(Resources):
     def check(self, key: str = "launcher") -> None:
         super().check(key)
         require_choice(f"{key}.kind", self.kind, LAUNCHERS)
-        for name, least in (
-            ("window", 1),
-            ("max_queued", 3),
-            ("max_num_timeout", 0),
-            ("default_train_gpus", 0),
-            ("filesystem_wait_s", 0),
-            ("sampler_ranks", 0),
-        ):
-            value = getattr(self, name)
-            require(value is None or value >= least, f"{key}.{name}", value, f"at least {least}")
+        require_at_least(1, self, key, "window")
+        require_at_least(3, self, key, "max_queued")
+        require_at_least(
+            0, self, key, "max_num_timeout", "default_train_gpus", "filesystem_wait_s", "sampler_ranks"
+        )
         for name in self.env:
             require(name.isidentifier(), f"{key}.env", name, "the name of an environment variable")
         for kind in JOB_KINDS:

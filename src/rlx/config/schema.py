@@ -15,19 +15,13 @@ from rlx.config.combinations import check_combinations
 from rlx.config.launcher import LauncherConfig, Resources
 from rlx.config.team import Agent, TeamConfig
 from rlx.data.config import DatasetConfig
-from rlx.errors import require
+from rlx.errors import require, require_at_least
 from rlx.models.config import ModelConfig
 from rlx.rewards.config import RewardConfig
 from rlx.rewards.feedback import FeedbackConfig
 from rlx.sampling.decoding import Decoding
 from rlx.serving.config import EngineConfig, JudgeConfig
 from rlx.training.config import TrainerConfig, WarmStartConfig
-
-
-def _require_at_least(least: int, cfg: object, key: str, *names: str) -> None:
-    for name in names:
-        value = getattr(cfg, name)
-        require(value is None or value >= least, f"{key}{name}", value, f"at least {least}")
 
 
 @dataclass(kw_only=True)
@@ -52,8 +46,8 @@ class RolloutConfig:
     save_every: int = 512
 
     def check(self) -> None:
-        _require_at_least(1, self, "rollout.", "tasks", "shards", "turns", "concurrency", "save_every")
-        _require_at_least(0, self, "rollout.", "staleness")
+        require_at_least(1, self, "rollout", "tasks", "shards", "turns", "concurrency", "save_every")
+        require_at_least(0, self, "rollout", "staleness")
         require(math.isfinite(self.stop_above or 0), "rollout.stop_above", self.stop_above, "finite, or null")
         require(
             self.shards <= self.tasks, "rollout.shards", self.shards, f"at most rollout.tasks ({self.tasks})"
@@ -76,8 +70,8 @@ class EvalConfig:
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
 
     def check(self) -> None:
-        _require_at_least(1, self, "eval.", "every", "samples")
-        _require_at_least(0, self, "eval.", "tasks")
+        require_at_least(1, self, "eval", "every", "samples")
+        require_at_least(0, self, "eval", "tasks")
         if self.dataset:
             self.dataset.check("eval.dataset")
         for name, dataset in self.datasets.items():
@@ -105,9 +99,9 @@ class CheckpointConfig:
     keep: KeepConfig = field(default_factory=KeepConfig)
 
     def check(self) -> None:
-        _require_at_least(1, self, "checkpoint.", "every")
-        _require_at_least(1, self.keep, "checkpoint.keep.", "last", "every")
-        _require_at_least(0, self.keep, "checkpoint.keep.", "best")
+        require_at_least(1, self, "checkpoint", "every")
+        require_at_least(1, self.keep, "checkpoint.keep", "last", "every")
+        require_at_least(0, self.keep, "checkpoint.keep", "best")
 
 
 @dataclass(kw_only=True)
@@ -146,7 +140,7 @@ class Config:
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
 
     def check(self) -> None:
-        _require_at_least(0, self, "", "epochs", "seed")
+        require_at_least(0, self, "", "epochs", "seed")
         if self.name is not None:
             plain = self.name.isprintable() and re.fullmatch(r"[^./][^/]{0,119}", self.name)
             require(plain, "name", self.name, "a folder name of up to 120 characters, with no leading dot")

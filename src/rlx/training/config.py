@@ -1,10 +1,9 @@
 """Settings of training. docs/algorithms.md has the formulas."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from rlx.errors import RlxError, require, require_choice
+from rlx.errors import RlxError, require, require_choice, require_each
 from rlx.models.config import LoraConfig
 from rlx.sampling.decoding import Decoding
 from rlx.training.preferences.config import PreferenceConfig
@@ -22,14 +21,6 @@ _CHOICES = {
 }
 
 
-def _require_each(
-    cfg: object, key: str, names: list[str], holds: Callable[[float], bool], expected: str
-) -> None:
-    for name in names:
-        value = getattr(cfg, name)
-        require(value is None or holds(value), f"{key}.{name}", value, expected)
-
-
 @dataclass(kw_only=True)
 class MemoryConfig:
     """How the work is fitted onto the hardware. Nothing here changes the mathematics."""
@@ -44,7 +35,7 @@ class MemoryConfig:
     gradient_checkpointing: bool | None = None
 
     def check(self, key: str) -> None:
-        _require_each(self, key, ["micro_batch_tokens"], lambda x: x >= 1, "at least 1")
+        require_each(self, key, ["micro_batch_tokens"], lambda x: x >= 1, "at least 1")
         require_choice(f"{key}.zero_stage", self.zero_stage, (1, 2, 3))
 
 
@@ -126,16 +117,16 @@ class TrainerConfig:
         for name, choices in _CHOICES.items():
             require_choice(f"{key}.{name}", getattr(self, name), choices)
         counts = ["steps_per_epoch", "shrink", "mask_times_per_sample"]
-        _require_each(self, key, counts, lambda x: x >= 1, "at least 1")
-        _require_each(self, key, ["post_num"], lambda x: x >= 0, "0 or more, or null")
+        require_each(self, key, counts, lambda x: x >= 1, "at least 1")
+        require_each(self, key, ["post_num"], lambda x: x >= 0, "0 or more, or null")
         positive = ["lr", "adam_epsilon", "clip", "clip_high", "max_logprob_gap"]
-        _require_each(self, key, positive, lambda x: 0 < x < math.inf, "a finite number above 0")
+        require_each(self, key, positive, lambda x: 0 < x < math.inf, "a finite number above 0")
         optional = ["weight_decay", "max_grad_norm", "kl_coef", "reference_kl_coef"]
-        _require_each(self, key, optional, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
-        _require_each(self, key, ["lag_cap"], lambda x: 1 < x < math.inf, "a finite number above 1, or null")
-        _require_each(self, key, ["adam_beta1", "adam_beta2"], lambda x: 0 <= x < 1, "at least 0 and below 1")
+        require_each(self, key, optional, lambda x: 0 <= x < math.inf, "a finite number, 0 or more")
+        require_each(self, key, ["lag_cap"], lambda x: 1 < x < math.inf, "a finite number above 1, or null")
+        require_each(self, key, ["adam_beta1", "adam_beta2"], lambda x: 0 <= x < 1, "at least 0 and below 1")
         shares = ["discount", "min_group_accuracy", "lower_p"]
-        _require_each(self, key, shares, lambda x: 0 <= x <= 1, "between 0 and 1")
+        require_each(self, key, shares, lambda x: 0 <= x <= 1, "between 0 and 1")
         for low, high in (("min_group_accuracy", "max_group_accuracy"), ("lower_p", "upper_p")):
             value = getattr(self, high)
             require(getattr(self, low) <= value <= 1, f"{key}.{high}", value, f"between {low} and 1")
@@ -248,7 +239,7 @@ class WarmStartConfig:
     probe_size: int = 128
 
     def check(self, key: str = "warm_start") -> None:
-        _require_each(self, key, ["steps"], lambda x: x >= 0, "0 or more")
-        _require_each(self, key, ["batch_size", "probe_every", "probe_size"], lambda x: x >= 1, "at least 1")
-        _require_each(self, key, ["lr"], lambda x: 0 < x < math.inf, "a finite number above 0")
-        _require_each(self, key, ["target_accuracy"], lambda x: 0 < x <= 1, "above 0 and at most 1")
+        require_each(self, key, ["steps"], lambda x: x >= 0, "0 or more")
+        require_each(self, key, ["batch_size", "probe_every", "probe_size"], lambda x: x >= 1, "at least 1")
+        require_each(self, key, ["lr"], lambda x: 0 < x < math.inf, "a finite number above 0")
+        require_each(self, key, ["target_accuracy"], lambda x: 0 < x <= 1, "above 0 and at most 1")

@@ -3,17 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from rlx.errors import require, require_choice
+from rlx.errors import require, require_at_least, require_choice
 
 COMPARATORS = ("none", "current", "history", "model")
 SELECTIONS = ("reward_gap", "comparator_reward", "random", "all")
 REPLAYS = ("current", "nearest_k", "all_history", "lambda_decay")
-
-
-def _require_counts(cfg: object, key: str, names: list[str]) -> None:
-    for name in names:
-        value = getattr(cfg, name)
-        require(value is None or value >= 1, f"{key}.{name}", value, "at least 1")
 
 
 @dataclass(kw_only=True)
@@ -32,7 +26,7 @@ class RewardModelConfig:
     def check(self, key: str) -> None:
         require(self.path != "", f"{key}.path", self.path, "a hub id, a folder or null")
         require(0 < self.lr < math.inf, f"{key}.lr", self.lr, "a finite number above 0")
-        _require_counts(self, key, ["batch_size", "passes"])
+        require_at_least(1, self, key, "batch_size", "passes")
 
 
 @dataclass(kw_only=True)
@@ -78,7 +72,7 @@ class PreferenceConfig:
         require_choice(f"{key}.comparator", self.comparator, COMPARATORS)
         require_choice(f"{key}.replay", self.replay, REPLAYS)
         counts = ["tasks", "candidates", "pairs_per_task", "every", "history", "replay_k", "replay_size"]
-        _require_counts(self, key, counts)
+        require_at_least(1, self, key, *counts)
         demand("beta", 0 < self.beta < math.inf, "a finite number above 0")
         demand("replay_lambda", 0 <= self.replay_lambda <= 1, "between 0 and 1")
         if self.selection == "all":

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from rlx.seeds import derive_seed
 from rlx.training.preferences.config import PreferenceConfig
 from rlx.trajectory import Completion, Trajectory
+from rlx.tree import actions_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,14 +59,6 @@ class _Action(NamedTuple):
     parts: list[Trajectory]
 
 
-def joint_actions(trajectories: Sequence[Trajectory]) -> dict[tuple[int, int, int], list[Trajectory]]:
-    """Each joint action's parts in the agents' order, by ascending task, turn and number."""
-    actions = defaultdict(list)
-    for each in sorted(trajectories, key=lambda each: (each.task, each.turn, each.joint, each.agent)):
-        actions[each.task, each.turn, each.joint].append(each)
-    return dict(actions)
-
-
 def collect(
     candidates: Sequence[Trajectory], rivals: Sequence[Trajectory] | None, cfg: PreferenceConfig, seed: int
 ) -> list[Pair]:
@@ -110,12 +103,12 @@ def replay(collections: Sequence[list[Pair]], cfg: PreferenceConfig, seed: int) 
 def _graded(trajectories: Sequence[Trajectory]) -> dict[int, dict[int, _Action]]:
     """By task and number, the joint actions whose reward is known."""
     tasks: dict[int, dict[int, _Action]] = defaultdict(dict)
-    for (task, turn, joint), parts in joint_actions(trajectories).items():
-        grade = parts[0].grade
-        if grade is None or turn:
+    for parts in sorted(actions_of(trajectories), key=lambda parts: (parts[0].task, parts[0].joint)):
+        first, grade = parts[0], parts[0].grade
+        if grade is None or first.turn:
             raise ValueError("Pairs are made of graded first turns.")
         if grade.verdict != "grader_error":
-            tasks[task][joint] = _Action(grade.reward, parts)
+            tasks[first.task][first.joint] = _Action(grade.reward, parts)
     return tasks
 
 

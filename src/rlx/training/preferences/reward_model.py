@@ -14,11 +14,12 @@ from rlx.seeds import derive_seed
 from rlx.training.config import TrainerConfig
 from rlx.training.epoch import Progress
 from rlx.training.preferences.config import PreferenceConfig
-from rlx.training.preferences.pairs import Pair, joint_actions
+from rlx.training.preferences.pairs import Pair
 from rlx.training.preferences.ranking import Learner, Response, learn_ranking, response_scores
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Completion, Grade, Trajectory
+from rlx.tree import actions_of
 
 
 def reward_model_settings(cfg: TrainerConfig) -> TrainerConfig:
@@ -60,8 +61,10 @@ def score(
 ) -> list[Trajectory]:
     """Collective. Copies, in the same order, whose reward is the model's score for their joint action."""
     texts = {
-        key: _joint_text(agent_names, [(part.prompt, part.text) for part in parts])
-        for key, parts in joint_actions(trajectories).items()
+        (parts[0].task, parts[0].turn, parts[0].joint): _joint_text(
+            agent_names, [(part.prompt, part.text) for part in parts]
+        )
+        for parts in actions_of(trajectories)
     }
     # Equal texts must get equal scores, or normalising a group would turn rounding into advantages.
     distinct, decoding = list(dict.fromkeys(texts.values())), _reading(model)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rlx.errors import require
+from rlx.errors import require, require_at_least, require_each
 
 
 @dataclass(kw_only=True)
@@ -26,14 +26,8 @@ class ValueConfig:
     clip: float = 0.2
 
     def check(self, key: str) -> None:
-        for name in ("steps_per_epoch", "train_every"):
-            value = getattr(self, name)
-            require(value is None or value >= 1, f"{key}.{name}", value, "at least 1")
-        for name in ("lr", "clip"):
-            value = getattr(self, name)
-            require(0 < value < math.inf, f"{key}.{name}", value, "a finite number above 0")
-        for name in ("gamma", "lam"):
-            value = getattr(self, name)
-            require(0 <= value <= 1, f"{key}.{name}", value, "between 0 and 1")
+        require_at_least(1, self, key, "steps_per_epoch", "train_every")
+        require_each(self, key, ["lr", "clip"], lambda x: 0 < x < math.inf, "a finite number above 0")
+        require_each(self, key, ["gamma", "lam"], lambda x: 0 <= x <= 1, "between 0 and 1")
         expected = f"null without a value model: set {key}.enabled=true"
         require(self.enabled or self.path is None, f"{key}.path", self.path, expected)
