@@ -16,17 +16,17 @@ model:
     instructions: {math: "{question}"}
 
 decoding:
-  max_new_tokens: 96
+  max_new_tokens: 64
 
-rollout: {tasks: 16, shards: 1}
+rollout: {tasks: 8, shards: 1}
 
 trainer:
   lr: 2.0e-4
-  steps_per_epoch: 8
+  steps_per_epoch: 4
 
 eval:
   every: 4
-  tasks: 6
+  tasks: 4
 
 launcher:
   gpus_per_node: 0

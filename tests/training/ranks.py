@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from training.epochs import DECODING, settings, train
+from training.epochs import DECODING, GRPO, settings, train
 from training.pairings import learn_from_pairs
 
 from rlx import RlxError, load_policy
 from rlx.models.checkpoint import read_checkpoint
+from rlx.models.config import LoraConfig
 from rlx.models.traces import Replay
 from rlx.training.config import WarmStartConfig
 from rlx.training.reinforce import reinforce
@@ -34,13 +35,18 @@ CASES = {
     "zero3-bfloat16": ("untied", "bfloat16", {"zero_stage": 3, "gradient_checkpointing": True}),
     "zero2-llada": ("llada", "float32", {"zero_stage": 2}),
     "zero3-dream": ("Dream", "float32", {"zero_stage": 3}),
+    "zero2-lora": ("qwen2", "float32", {"zero_stage": 2}),
+    "zero3-lora": ("qwen2", "bfloat16", {"zero_stage": 3, "gradient_checkpointing": True}),
+    "zero3-plain": ("mistral", "float32", {"zero_stage": 3, "gradient_checkpointing": True}),
 }
 # LLaDA's rows of one response go to several ranks. Dream's responses have one row each, so ranks are idle.
 REPLAYS = {"llada": {"shrink": 2, "post_num": 1}, "Dream": {"shrink": 12}}
+# By model type.
+RECIPES = REPLAYS | {"qwen2": GRPO | {"lora": LoraConfig(rank=2)}, "mistral": GRPO}
 
 
 def new_trainer(weights, world, dtype="float32", memory=None):
-    recipe = RECIPE | REPLAYS.get(read_checkpoint(weights).model_type, {})
+    recipe = RECIPE | RECIPES.get(read_checkpoint(weights).model_type, {})
     return Trainer(weights, settings({"micro_batch_tokens": 60} | (memory or {}), **recipe), world, dtype)
 
 
