@@ -10,7 +10,7 @@ epochs: 50
 model:
   path: null
   tiny: {hidden_size: 128, layers: 4, mlp_size: 512, heads: 4, kv_heads: 2}
-  prompt: {format: raw}
+  prompt: {format: raw, system: null}
 
 warm_start: {steps: 1000, batch_size: 32, lr: 1.0e-3, target_accuracy: 0.3, probe_every: 4}
 
