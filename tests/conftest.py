@@ -1,5 +1,7 @@
+import logging
 import os
 
+import pytest
 from hypothesis import settings
 
 os.environ.update(
@@ -17,3 +19,36 @@ for name in ("MLFLOW_TRACKING_URI", "RLX_CONFIG_DIR"):
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+class Commands:
+    """The `rlx` command in this process, which spares each call its imports."""
+
+    def __init__(self, capsys):
+        self.capsys = capsys
+
+    def __call__(self, *words):
+        """What it printed on standard output."""
+        from rlx.cli.main import run_command
+
+        self.capsys.readouterr()
+        run_command([str(word) for word in words])
+        return self.capsys.readouterr().out
+
+    def refusal(self, *words):
+        """All that a command printed which must have failed."""
+        with pytest.raises(SystemExit) as ending:
+            self(*words)
+        assert ending.value.code == 1
+        return "".join(self.capsys.readouterr())
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    # A command takes over the logger, and later tests' caplog needs it back.
+    log = logging.getLogger("rlx")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(log, name, getattr(log, name))
+    level = log.level
+    yield Commands(capsys)
+    log.setLevel(level)

@@ -7,16 +7,20 @@ from rlx.runs.directory import Pins, Run
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import METRICS, TOTALS
 from rlx.runs.publish import publishing, write_json
+from rlx.runs.shards import write_shard
+from rlx.trajectory import Completion, Grade, Trajectory
 
 IDLE = {"train/reward": 0, "train/accuracy": 0, "train/steps": 0}
+# Each shard's completions. A text's reward is its place here.
+TEXTS = ["\x1b[2J\x1b]0;title\x07\x9b\u202e", "<script>alert(1)</script></pre>", "=1+1\n[bold]é[/bold]"]
 
 
-def new_launch(folder, **settings):
+def new_launch(folder, label="", **settings):
     base = {"dataset": {"name": "toy"}, "eval": {"every": 1, "variants": {"greedy": {"temperature": 0}}}}
     cfg = from_values(base, {"rollout": {"shards": 2}}, settings)
     pins = Pins(identity=identity(cfg, {}), digests={}, models={}, data={}, reward_sources={})
     (tasks := folder.parent / f".tasks-{folder.name}").mkdir(parents=True)
-    return Launch.claim(Run.create(folder, cfg, pins, tasks, "sweep"), None, cfg, launcher="local")
+    return Launch.claim(Run.create(folder, cfg, pins, tasks, "sweep", label), None, cfg, launcher="local")
 
 
 def publish(launch, unit, *, state=True, accuracy=0.5, loss=1.0):
@@ -29,6 +33,26 @@ def publish(launch, unit, *, state=True, accuracy=0.5, loss=1.0):
         write_json(draft / METRICS, {"train/loss": loss / epoch} | IDLE if unit.stage.name == "train" else {})
         write_json(draft / CHECKPOINT, {"with_state": state})
         write_json(draft / TOTALS, {"greedy/": {"samples": 10, "accuracy": 10 * accuracy}})
+        if unit.stage.shards:
+            write_shard(draft, _trajectories(unit), graded=unit.stage.kind != "sample")
+
+
+def _trajectories(unit):
+    return [
+        Trajectory(
+            task=unit.shard,
+            task_id=f"task/{unit.shard}",
+            sample=place,
+            prompt_ids=[1],
+            prompt="<b>asked</b>",
+            completion=Completion(tokens=[2]),
+            versions=[unit.stage.weights],
+            text=text,
+            variant="greedy" if unit.stage.evaluates else None,
+            grade=Grade(reward=place, correct=place == 2, verdict="passed" if place == 2 else "wrong"),
+        )
+        for place, text in enumerate(TEXTS)
+    ]
 
 
 def advance(launch, through, *, states=None, accuracy=None, skip=lambda unit: False, loss=1.0):

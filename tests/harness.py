@@ -114,15 +114,15 @@ def workers_in(folder):
 
 
 def tracked(uri):
-    """Every MLflow run by name: its record, and each metric's (step, value) pairs."""
+    """Every MLflow run by its directory's name: its record, and each metric's (step, value) pairs."""
     from mlflow import MlflowClient
 
     client = MlflowClient(uri if isinstance(uri, str) else f"sqlite:///{uri}/mlflow.db")
     runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
-    assert len({run.info.run_name for run in runs}) == len(runs), "a run was tracked twice"
+    assert len({run.data.tags["rlx.id"] for run in runs}) == len(runs), "a run was tracked twice"
     history = client.get_metric_history
     return {
-        run.info.run_name: (
+        Path(run.data.tags["rlx.directory"]).name: (
             run,
             {
                 key: sorted((item.step, item.value) for item in history(run.info.run_id, key))

@@ -26,9 +26,9 @@ def environment_without_rank() -> dict[str, str]:
 
 
 def start_tethered(
-    command: Sequence[str], environment: Mapping[str, str], link: int
+    command: Sequence[str], environment: Mapping[str, str], *links: int
 ) -> tuple[subprocess.Popen[bytes], int]:
-    """A process in a group of its own that inherits the descriptor `link`, and its lifeline.
+    """A process in a group of its own that inherits the descriptors `links`, and its lifeline.
 
     When the lifeline closes, however we die, the kernel kills the whole group.
     """
@@ -40,7 +40,7 @@ def start_tethered(
             stdin=subprocess.DEVNULL,
             # What it prints is no result.
             stdout=2,
-            pass_fds=[link, alarm],
+            pass_fds=[*links, alarm],
             start_new_session=True,
         )
         fcntl.fcntl(alarm, fcntl.F_SETOWN, -process.pid)

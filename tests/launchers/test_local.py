@@ -48,9 +48,7 @@ def test_a_run_from_launch_to_extension(runs):
     command = (*SMALL, "model=smollm", "launcher=local", *secret)
     done = launch(runs, "-m", *command)
     (run,) = runs.glob("tiny-smollm-toy-grpo-*")
-    assert (
-        "epoch 2/2  reward" in done.stderr and "after (epoch 2)" in done.stdout and "mlflow ui" in done.stdout
-    )
+    assert "epoch 2/2  reward" in done.stderr and "after (epoch 2)" in done.stdout and "rlx ui" in done.stdout
     assert json.loads((run / "run.json").read_text())["format_version"] == 1
     assert yaml.safe_load((run / "config.yaml").read_text())["trainer"]["name"] == "grpo"
     assert {item["state"] for item in status(run)["stages"]} == {status(run)["state"]} == {"completed"}

@@ -9,6 +9,7 @@ from inprocess import metric, results, trajectories, walk_through
 
 import rlx
 from rlx.config.compose import compose
+from rlx.runs.launch import Outcome
 from rlx.runs.metrics import score_records
 from rlx.runs.timing import spans, time_metrics
 
@@ -26,7 +27,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def run(folder, request):
+def run(folder, request, cli):
     """Returns the undisturbed launch, having compared it with one that is stopped at every chance."""
 
     def run(*settings, compare=True):
@@ -36,9 +37,28 @@ def run(folder, request):
             stopped = walk_through(compose([*BASE, *settings, f"name={name}-stopped"]), folder, warned=True)
             assert stopped.number > 2
             assert results(stopped) == results(launch)
+        check_commands(cli, launch)
         return launch
 
     return run
+
+
+def check_commands(cli, launch):
+    """Every command that reads a run copes with this kind."""
+    path, page = launch.run.path, launch.run.path / "report.html"
+    launch.decide(Outcome("completed"))
+    assert "completed" in cli("status", path) and "completed" in cli("report", path, "--html", page)
+    if not any(stage.kind == "sample" for stage in launch.graph.stages):
+        assert "draw none" in cli.refusal("samples", path) and "No samples are stored" in page.read_text()
+        return
+    records = [json.loads(line) for line in cli("samples", path, "--json").splitlines()]
+    shown = cli("samples", path, "--limit=999")
+    assert {each["agent"] for each in records} == {agent.name for agent in launch.cfg.agents()}
+    assert shown.count("  completion | ") == len(records)
+    assert shown.count("  feedback   | ") == sum(bool(each["feedback"]) for each in records)
+    assert ("  judge      | chunk 1: " in shown) == launch.cfg.reward.process.enabled
+    diffuses = any(agent.model.family != "autoregressive" for agent in launch.cfg.agents())
+    assert ('title="step 1 of' in page.read_text()) == diffuses
 
 
 def data(folder, name, rows):

@@ -7,15 +7,17 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from subprocess import PIPE
 
 import pytest
-from fabricate import IDLE, advance, new_launch
-from harness import rlx, tracked, until
+from fabricate import IDLE, TEXTS, advance, new_launch
+from harness import RLX, processes_in, rlx, tracked, until
 
 from rlx.launchers.supervisor import free_port
 from rlx.runs.checkpoints import rewind
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
+from rlx.runs.publish import write_json
 from rlx.tracking import lease as leases
 from rlx.tracking.store import client_class
 from rlx.tracking.tracker import Tracker, tracking_problem
@@ -75,19 +77,59 @@ def test_the_store_follows_a_run_through_failure_lost_epochs_and_its_own_loss(tm
     assert tracked(tmp_path)["run"][1] == true
 
     (moved := tmp_path / "moved").mkdir()
-    rlx("sync", second.run.path.rename(moved / "run"))
-    record, history = tracked(moved)["run"]
+    second.run.path.rename(moved / "run")
+    with subprocess.Popen(
+        [RLX, "ui", moved, f"--port={(port := free_port())}"], stdout=PIPE, text=True
+    ) as ui:
+        try:
+            said = [ui.stdout.readline() for _ in range(4)]
+            assert f"http://127.0.0.1:{port}/" in said[0] and f"ssh -N -L {port}:127.0.0.1:{port} " in said[2]
+            record, history = tracked(f"http://127.0.0.1:{port}")["run"]
+            assert len(processes_in(moved)) > 1
+        finally:
+            ui.send_signal(signal.SIGINT)
     assert (record.info.status, history) == ("FINISHED", true)
+    assert record.info.end_time == int(1000 * Launch(Run(moved / "run"), 2).ended)
+    assert ui.returncode == 0
+    until(lambda: not processes_in(moved), "the server's processes to end", patience=10)
 
 
-def test_a_server_that_was_down_catches_up_without_duplicates(tmp_path):
+def test_a_run_is_named_for_its_place_in_the_sweep_and_carries_its_jobs_settings_and_samples(tmp_path):
+    secrets = {"env": {"HF_TOKEN": "hunter2"}}
+    launch = new_launch(tmp_path / "run", label="trainer.lr=0.1", epochs=1, launcher=secrets)
+    write_json(launch.window_file(1), {"prepare": "7", "a": "8_0", "b": "8_1", "c": "9", "d": "12"})
+    for epoch in (0, 1):
+        advance(launch, epoch)
+        assert Tracker(launch).flush() is None
+    record, _ = tracked(tmp_path)["run"]
+    assert (record.info.run_name, record.data.tags["rlx.slurm_jobs"]) == ("trainer.lr=0.1", "7-9,12")
+    assert record.data.tags.get("rlx.commit") == launch.record["code"]["commit"]
+    artifacts = tmp_path / "mlflow-artifacts" / record.info.run_id / "artifacts"
+    assert (artifacts / "config.yaml").read_text() == (launch.run.path / "config.yaml").read_text()
+    table = client_class()(f"sqlite:///{tmp_path}/mlflow.db").load_table(
+        record.info.experiment_id, "samples.json", [record.info.run_id]
+    )
+    assert set(zip(table.purpose, table.epoch, strict=True)) == {("eval", 0), ("eval", 1), ("train", 1)}
+    assert {TEXTS[0], TEXTS[2]} <= set(table.completion)
+    assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+def test_ui_refuses_a_taken_port_and_explains_a_damaged_store(tmp_path, cli):
+    new_launch(tmp_path / "run")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another --port" in cli.refusal("ui", tmp_path, "--port", taken.getsockname()[1])
+    (tmp_path / "mlflow.db").write_text("not a database" * 100)
+    assert "delete it: this command rebuilds it" in cli.refusal("ui", tmp_path)
+
+
+def test_a_server_that_was_down_catches_up_without_duplicates(tmp_path, cli):
     uri = f"http://127.0.0.1:{(port := free_port())}"
     launch = new_launch(tmp_path / "run", epochs=3, tracking={"uri": uri})
     advance(launch, 2)
     assert "127.0.0.1" in Tracker(launch).flush()
     assert "MLflow is behind" in rlx("status", launch.run.path).stdout
 
-    store = [f"--backend-store-uri=sqlite:///{tmp_path}/server.db", "--no-serve-artifacts", "--workers=1"]
+    store = [f"--backend-store-uri=sqlite:///{tmp_path}/server.db", "--workers=1"]
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", *store]
     env = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     server = subprocess.Popen(command, cwd=tmp_path, env=env, start_new_session=True)
@@ -95,7 +137,7 @@ def test_a_server_that_was_down_catches_up_without_duplicates(tmp_path):
         until(lambda: Tracker(launch).flush() is None, "the server", patience=300)
         advance(launch, 3)
         for _ in range(2):
-            assert Tracker(launch).flush() is None
+            assert cli("ui", tmp_path) == f"Up to date: {uri}\n"
         assert tracked(uri)["run"][1] == expected(3)
         assert tracking_problem(launch.run) is None
     finally:

@@ -4,19 +4,20 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import zip_longest
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from rich.cells import cell_len, set_cell_size
 
-from rlx.config.launcher import JOB_KINDS
+from rlx.config.schema import Config
 from rlx.config.secrets import hide
 from rlx.launchers.preflight import Request
-from rlx.launchers.sbatch import sbatch_settings
+from rlx.launchers.sbatch import job_kinds, sbatch_flags
 from rlx.launchers.start import Submission
 from rlx.launchers.window import count_queueing
 from rlx.plan import Unit, plan
+from rlx.reporting.disk import estimate_disk
+from rlx.reporting.text import size, visible
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import accuracies, reports
 from rlx.tracking.store import sqlite_file, store_uri
@@ -46,10 +47,14 @@ def next_steps(run: Path) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    table = Table(*headings, box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, pad_edge=False)
-    for row in rows:
-        table.add_row(*("" if cell is None else str(cell) for cell in row))
-    Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+    print(*table_lines(headings, rows), sep="\n")
+
+
+def table_lines(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """Plain columns. Nothing is cut to fit a terminal, so names can be pasted and lines searched."""
+    cells = [["" if cell is None else visible(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*cells, fillvalue="")]
+    return ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells]
 
 
 def _queueing(launcher: str, pending: Sequence[Unit], window: int, budget: int) -> str:
@@ -59,6 +64,16 @@ def _queueing(launcher: str, pending: Sequence[Unit], window: int, budget: int) 
         return "Queues once, and again at each time limit."
     waits, jobs = count_queueing(pending, window, budget)
     return f"Queues {waits} times from start to end, as {jobs} jobs and array tasks in all."
+
+
+def _disk(cfg: Config) -> str:
+    if need := estimate_disk(cfg):
+        return (
+            f"Disk: up to about {size(need.checkpoints)} of checkpoints and {size(need.samples)} of samples."
+        )
+    return (
+        "Disk: the model's size is not known yet. Checkpoints take about 30 GB for each billion parameters."
+    )
 
 
 def print_submission(submission: Submission) -> None:
@@ -75,6 +90,7 @@ def print_dry_run(request: Request, budget: int) -> None:
     pending = [] if request.finished else request.run.pending(graph)
     print(f"{request.run.path} (launcher={request.launcher}; dry run, nothing is submitted)")
     print("  " + _queueing(request.launcher, pending, cfg.launcher.window, budget))
+    print("  " + _disk(cfg))
     stages = list(dict.fromkeys(unit.stage for unit in pending))
     rows = [
         (stage.name, stage.epoch, stage.shards, ", ".join(map(str, stage.needs)))
@@ -83,22 +99,11 @@ def print_dry_run(request: Request, budget: int) -> None:
     print_table(("stage", "epoch", "array", "after"), rows)
     if len(stages) > _SHOWN_STAGES:
         print(f"... and {len(stages) - _SHOWN_STAGES} more stages, to epoch {cfg.epochs}.")
-    used = {stage.job for stage in graph.stages}
-    kinds = (
-        ["allocation"] if request.launcher == "allocation" else [kind for kind in JOB_KINDS if kind in used]
-    )
     print("sbatch settings" + (", if it ran with launcher=slurm:" if request.launcher == "local" else ":"))
-    for kind in (*kinds, "monitor"):
-        settings = sbatch_settings(cfg.resources(kind))
-        setup = settings.pop("setup", [])
-        settings |= settings.pop("additional_parameters", {})
-        settings["signal"] = f"USR2@{lead}" if (lead := settings.pop("signal_delay_s")) else None
-        flags = [
-            f"--{name.replace('_', '-')}={shlex.quote(str(value))}"
-            for name, value in settings.items()
-            if value
-        ]
-        print(f"  {kind:<10} {' '.join(flags)}", *(f"{'':<13}$ {line}" for line in setup), sep="\n")
+    for kind in job_kinds(cfg, request.launcher):
+        resources = cfg.resources(kind)
+        setup = (f"{'':<13}$ {line}" for line in resources.setup or [])
+        print(f"  {kind:<10} {shlex.join(sbatch_flags(resources))}", *setup, sep="\n")
     print()
 
 
@@ -112,14 +117,18 @@ def print_result(launch: Launch) -> None:
     if rows:
         print_table(("accuracy", "before (epoch 0)", f"after (epoch {launch.cfg.epochs})", "change"), rows)
     print(f"Model:  {quoted(launch.run.final)}")
+    print(f"Curves: {command('report', launch.run.path)} --html report.html")
     print_tracking(launch)
 
 
 def print_tracking(launch: Launch) -> None:
-    uri = store_uri(launch.cfg.tracking.uri, launch.run.path.parent)
-    if sqlite_file(uri):
-        print(f"MLflow: {program('mlflow')} ui --backend-store-uri {shlex.quote(uri)}")
-    else:
-        print(f"MLflow: {hide(uri)}")
+    print(*tracking_lines(launch), sep="\n")
+
+
+def tracking_lines(launch: Launch) -> list[str]:
+    runs_dir = launch.run.path.parent
+    uri = store_uri(launch.cfg.tracking.uri, runs_dir)
+    lines = [f"MLflow: {command('ui', runs_dir) if sqlite_file(uri) else hide(uri)}"]
     if problem := tracking_problem(launch.run):
-        print(f"MLflow is behind ({problem}). Catch it up with: {command('sync', launch.run.path)}")
+        lines.append(f"MLflow is behind ({problem}). Catch it up with: {command('ui', launch.run.path)}")
+    return lines

@@ -14,7 +14,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.cli.reporting import reporting_errors, start_logging, start_quickly
+from rlx.cli.process import reporting_errors, start_logging, start_quickly
 from rlx.config.compose import conf_dir, explain_hydra, register
 from rlx.config.secrets import hide
 from rlx.errors import RlxError
@@ -82,7 +82,8 @@ def launch_many(
     if not batch:
         raise RlxError("The sweep has no runs. Check its ranges.")
     trees = (_compose(context, sweep, overrides, number) for number, overrides in enumerate(batch, first))
-    shared = set(batch[0]).intersection(*batch[1:])
+    # Another sweeper's batch may be a single run.
+    shared = set(batch[0]).intersection(*batch[1:]) if plain_sweep else set(sweep.hydra.overrides.task)
     labels = [hide(" ".join(item for item in overrides if item not in shared)) for overrides in batch]
     results = launch_sweep(trees, labels, needs_scores=not plain_sweep)
 

@@ -6,7 +6,8 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -67,7 +68,7 @@ def launch_sweep(
         preflight = Preflight(Path(scratch))
         for cfg, label in zip(configs, labels, strict=True):
             with _naming(label), launch_environment(cfg):
-                requests.append(preflight.request(cfg))
+                requests.append(replace(preflight.request(cfg), label="" if cfg.name else label))
         refuse_shared_directories(requests, labels)
         if needs_scores and any(item.launcher != "local" and not item.cfg.launcher.wait for item in requests):
             raise RlxError("This sweeper needs each run's score. Add launcher.wait=true.")
@@ -93,12 +94,13 @@ def carry_out(requests: Sequence[Request]) -> list[Result]:
         if request.cfg.launcher.dry_run:
             print_dry_run(request, queue_budget(requests))
 
-    create_runs(real, sweep=f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+    create_runs(real, _sweep_name())
     submissions = submit_all(queued, details)
     for submission in submissions:
         print_submission(submission)
     if submissions and not all(request.cfg.launcher.wait for request in queued):
-        print(f"Submitted, not finished. Follow a run with: {command('status', queued[0].run.path)}")
+        followed = queued[0].run.path.parent if len(queued) > 1 else queued[0].run.path
+        print(f"Submitted, not finished. Follow with: {command('status', followed)} --watch")
         print_tracking(submissions[0].launch)
 
     for request in real:
@@ -114,6 +116,12 @@ def carry_out(requests: Sequence[Request]) -> list[Result]:
     for launch, outcome in wait([pair for pair in awaited if pair[0].cfg.launcher.wait], details):
         results[launch.run.path] = _result(launch, outcome)
     return list(results.values())
+
+
+@cache
+def _sweep_name() -> str:
+    """One for the whole command, since a sweeper may hand over its runs in several batches."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
 
 def _run_locally(request: Request) -> Result:

@@ -49,6 +49,8 @@ class Request:
     tasks: Path | None = None
     last: Launch | None = None
     finished: bool = False
+    # The overrides that set it apart in its sweep, unless the user has named it.
+    label: str = ""
 
 
 def choose_launcher(cfg: Config) -> str:
@@ -60,6 +62,15 @@ def choose_launcher(cfg: Config) -> str:
             f"launcher={kind} needs Slurm, and there is no sbatch on this machine. Use launcher=local."
         )
     return kind
+
+
+def has_lanes(cfg: Config, launcher: str) -> bool:
+    """Whether some resident ranks sample while the others train. Refuses an impossible split."""
+    if launcher == "local":
+        return cfg.sampler_ranks(place_here(cfg.launcher).world_size) > 0
+    resources = cfg.resources("allocation")
+    ranks = (resources.nodes or 1) * (resources.tasks_per_node or 1)
+    return launcher == "allocation" and cfg.sampler_ranks(ranks) > 0
 
 
 def check_settings(cfg: Config) -> None:
@@ -111,11 +122,7 @@ class Preflight:
                 if model.revision is None:
                     digests[source.key] = self._once(fingerprint, Path(model.folder))
         check_models(cfg, models)
-        if launcher == "local":
-            cfg.sampler_ranks(place_here(cfg.launcher).world_size)
-        elif launcher == "allocation":
-            resources = cfg.resources("allocation")
-            cfg.sampler_ranks((resources.nodes or 1) * (resources.tasks_per_node or 1))
+        has_lanes(cfg, launcher)
 
         pins = Pins(
             identity=identity(cfg, digests),
@@ -163,12 +170,16 @@ def _absolute_engine(engine: EngineConfig) -> EngineConfig:
     return replace(engine, python=str(Path(engine.python).expanduser().absolute()))
 
 
+def check_path(path: Path, launcher: str) -> None:
+    # PYTHONPATH cannot hold a colon, and Slurm reads the others as patterns in a log's name.
+    if unusable := re.search(":" if launcher == "local" else r"[:%\\\n]", str(path)):
+        raise RlxError(f"A run cannot live in {path}, because of its {unusable[0]!r}. Choose another path.")
+
+
 def check_against_directory(request: Request) -> Request:
     """Whether the run is new, finished or to be continued. Refuses what would damage it."""
     cfg, path = request.cfg, request.run.path
-    # PYTHONPATH cannot hold a colon, and Slurm reads the others as patterns in a log's name.
-    if unusable := re.search(":" if request.launcher == "local" else r"[:%\\\n]", str(path)):
-        raise RlxError(f"A run cannot live in {path}, because of its {unusable[0]!r}. Choose another path.")
+    check_path(path, request.launcher)
     if not request.run.exists():
         if path.exists() and (path.is_file() or any(path.iterdir())):
             raise RlxError(f"{path} exists and is not a run. Choose another name or runs_dir.")

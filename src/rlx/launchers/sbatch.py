@@ -12,9 +12,11 @@ from typing import Any
 import submitit
 from submitit.core.utils import FailedJobError
 
-from rlx.config.launcher import LauncherConfig, Resources
+from rlx.config.launcher import JOB_KINDS, LauncherConfig, Resources
+from rlx.config.schema import Config
 from rlx.config.secrets import hide
 from rlx.launchers import slurm
+from rlx.plan import plan
 from rlx.runs.launch import Launch
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,26 @@ def sbatch_settings(resources: Resources) -> dict[str, Any]:
     return {_RENAMED.get(name, name): value for name, value in given.items()}
 
 
+def sbatch_flags(resources: Resources) -> list[str]:
+    """The same request, as sbatch's own options."""
+    settings = sbatch_settings(resources)
+    for ours in ("setup", "array_parallelism"):
+        settings.pop(ours, None)
+    settings |= settings.pop("additional_parameters", {})
+    settings["signal"] = f"USR2@{lead}" if (lead := settings.pop("signal_delay_s")) else None
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in settings.items()
+        if value is not None
+    ]
+
+
+def job_kinds(cfg: Config, launcher: str) -> list[str]:
+    """The kinds of job that a run submits."""
+    used = {"allocation"} if launcher == "allocation" else {stage.job for stage in plan(cfg).stages}
+    return [*(kind for kind in JOB_KINDS if kind in used), "monitor"]
+
+
 def submit(
     launch: Launch,
     label: str,
@@ -79,7 +101,7 @@ def submit(
     count = len(items)
     for delay in (*slurm.RETRY_DELAYS_S, None):
         try:
-            with _outside_any_job():
+            with outside_any_job():
                 executor = submitit.SlurmExecutor(launch.path / "logs")
                 executor.update_parameters(**settings)
                 jobs = executor.map_array(
@@ -103,7 +125,7 @@ def _reason(error: BaseException) -> str:
 
 
 @contextmanager
-def _outside_any_job() -> Iterator[None]:
+def outside_any_job() -> Iterator[None]:
     """Hide this job's variables from sbatch: a job that inherits them takes itself for this one."""
     kept = {name: value for name, value in os.environ.items() if name == "SLURM_CONF"}
     # Each monitor passes on its environment, setup lines applied, so search paths would grow without end.

@@ -103,11 +103,16 @@ def ending(job_id: str) -> str | None:
 def seconds_left(job_id: str) -> int | None:
     """None without a time limit."""
     left = call("squeue", "--noheader", "--format=%L", "--jobs", job_id).strip()
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left.splitlines()[0] if left else "")
+    return seconds(left.partition("\n")[0])
+
+
+def seconds(duration: str) -> int | None:
+    """Of a time such as 1-12:00:00. None for UNLIMITED and its like."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)
     if not match:
         return None
-    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    days, hours, minutes, rest = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + rest
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from rlx.config.secrets import HIDDEN
 from rlx.errors import RlxError
 from rlx.launchers import slurm
 from rlx.launchers.ending import clear_queue, complete, decide
-from rlx.launchers.preflight import Request
+from rlx.launchers.preflight import Request, has_lanes
 from rlx.launchers.sbatch import environment
 from rlx.launchers.window import extend
 from rlx.plan import Unit
@@ -26,7 +26,7 @@ from rlx.tracking.tracker import Tracker
 log = logging.getLogger(__name__)
 
 # A job, the monitor that follows it, and the monitor that submits both.
-_SMALLEST_BUDGET = 3
+SMALLEST_BUDGET = 3
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def create_runs(requests: Sequence[Request], sweep: str) -> None:
             create_store(uri)
             if not request.run.exists():
                 assert request.tasks
-                Run.create(request.run.path, request.cfg, request.pins, request.tasks, sweep)
+                Run.create(request.run.path, request.cfg, request.pins, request.tasks, sweep, request.label)
             elif not request.finished:
                 _follow_moved_files(request)
         except AlreadyPublished as error:
@@ -79,6 +79,7 @@ def begin(request: Request, **details: Any) -> Launch:
     """Claim the run, and put its directory in a state to continue from."""
     if request.last and slurm.available():
         clear_queue(request.last)
+    details["lanes"] = has_lanes(request.cfg, request.launcher)
     launch = Launch.claim(request.run, request.last, request.cfg, launcher=request.launcher, **details)
     if request.last:
         before, now = (each.record["code"]["digest"] for each in (request.last, launch))
@@ -98,9 +99,9 @@ def queue_budget(requests: Sequence[Request], site_limit: int | None = None) -> 
             site_limit,
             f"this site's limits, which leave room for {max(0, site_limit)} more jobs",
         )
-    if allowed // len(requests) < _SMALLEST_BUDGET:
+    if allowed // len(requests) < SMALLEST_BUDGET:
         raise RlxError(
-            f"{len(requests)} runs need {_SMALLEST_BUDGET} places in the queue each, "
+            f"{len(requests)} runs need {SMALLEST_BUDGET} places in the queue each, "
             f"which is more than fits in {limited_by}. Launch fewer at once."
         )
     return allowed // len(requests)

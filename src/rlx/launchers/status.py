@@ -9,6 +9,7 @@ from rlx.plan import Stage, Unit
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
 from rlx.runs.owner import Owner
+from rlx.tree import grouped
 
 ENDED = ("completed", "failed", "cancelled")
 
@@ -54,6 +55,7 @@ def status(run: Run) -> Status:
     ids = {path: job for path, job in ids.items() if path != EVERYTHING and (run.path / path).exists()}
     ids |= launch.job_ids()
     queued = {job.id: job for job in jobs}
+    in_hand = _in_hand(launch, list(left))
     stages = []
     for stage in launch.graph.stages:
         job_ids = [job for unit in stage.units if (job := ids.get(unit.path) or ids.get(EVERYTHING))]
@@ -63,7 +65,7 @@ def status(run: Run) -> Status:
         elif outcome:
             state = "failed" if (outcome.stage, outcome.epoch) == (stage.name, stage.epoch) else "cancelled"
         else:
-            state = "running" if _is_running(launch, stage == pending[0].stage, mine) else "pending"
+            state = "running" if _is_running(launch, stage in in_hand, mine) else "pending"
         job_id = job_ids[-1].partition("_")[0] if job_ids else None
         done = len(stage.units) - len(left.get(stage, ()))
         stages.append(
@@ -74,6 +76,12 @@ def status(run: Run) -> Status:
         return Status(outcome.state, stages, launch, outcome)
     started = outcome or any(item.state != "pending" or item.done for item in stages)
     return Status("running" if started else "pending", stages, launch, outcome)
+
+
+def _in_hand(launch: Launch, left: list[Stage]) -> list[Stage]:
+    """What resident ranks are working on: each lane's next stage, unless it waits for the other lane."""
+    lanes = grouped(left, lambda stage: bool(launch.record.get("lanes") and stage.shards))
+    return [first for first, *_ in lanes.values() if set(first.needs).isdisjoint(left)]
 
 
 def _is_running(launch: Launch, is_next: bool, jobs: list[QueuedJob]) -> bool:

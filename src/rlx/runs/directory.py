@@ -53,13 +53,14 @@ class Run:
         return run
 
     @classmethod
-    def create(cls, path: Path, cfg: Config, pins: Pins, tasks: Path, sweep: str) -> "Run":
+    def create(cls, path: Path, cfg: Config, pins: Pins, tasks: Path, sweep: str, label: str = "") -> "Run":
         record = {
             "format_version": FORMAT_VERSION,
             "id": uuid.uuid4().hex,
             "created": time.time(),
             "creator": asdict(Owner.me()),
             "sweep": sweep,
+            "label": label,
         }
         with publishing(path) as draft:
             (draft / "config.yaml").write_text(to_yaml(cfg), encoding="utf-8")

@@ -15,7 +15,15 @@ from rlx.plan import Graph, Stage, Unit, plan
 from rlx.runs.code import copy_code, describe_code
 from rlx.runs.directory import Run
 from rlx.runs.owner import Owner
-from rlx.runs.publish import AlreadyPublished, is_published, publishing, read_json, replace_text, write_json
+from rlx.runs.publish import (
+    AlreadyPublished,
+    is_published,
+    publishing,
+    read_json,
+    read_manifest,
+    replace_text,
+    write_json,
+)
 
 # Stands for every unit in the one job of an allocation.
 EVERYTHING = "everything"
@@ -123,6 +131,11 @@ class Launch:
     def outcome(self) -> Outcome | None:
         folder = self.path / "outcome"
         return Outcome(**read_json(folder / "outcome.json")) if is_published(folder) else None
+
+    @property
+    def ended(self) -> float:
+        """When its outcome was recorded."""
+        return read_manifest(self.path / "outcome").published
 
     def decide(self, outcome: Outcome) -> bool:
         """Record how the launch ended. False if that was already decided."""

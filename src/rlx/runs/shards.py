@@ -53,10 +53,15 @@ def write_shard(folder: Path, trajectories: Sequence[Trajectory], *, graded: boo
     pq.write_table(table, folder / _FILE, compression="zstd", write_page_checksum=True)
 
 
-def read_shard(folder: Path) -> list[Trajectory]:
+def read_shard(folder: Path, task_id: str | None = None) -> list[Trajectory]:
     try:
         with pq.ParquetFile(folder / _FILE, page_checksum_verification=True) as file:
-            rows = file.read(use_threads=False).to_pylist()
+            table = file.read(use_threads=False)
+        if task_id is not None:
+            table = table.filter(
+                pa.array([each == task_id for each in table["task_id"].to_pylist()], pa.bool_())
+            )
+        rows = table.to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise RlxError(f"{folder / _FILE} cannot be read: {error}. Delete {folder} and resume.") from error
     return [

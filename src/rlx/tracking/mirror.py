@@ -2,23 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from rlx.config.convert import flatten
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import Report, reports
 from rlx.runs.timing import spans, time_metrics
+from rlx.tracking.describe import BATCH, attach, describe, is_final
 from rlx.tracking.lease import lease
-from rlx.tracking.store import client_class, create_store, lease_folder, sqlite_file
+from rlx.tracking.store import ARTIFACTS, client_class, create_store, lease_folder, sqlite_file
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as TrackedRun
-
-_STATUS = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
-# Shell lines and variables are the site's business, and no one compares runs by them.
-_UNTRACKED = {"env", "setup", "additional_parameters"}
-_BATCH = 100
 
 
 class Mirror:
@@ -36,14 +30,21 @@ class Mirror:
         # SQLite takes one writer at a time, and a server one for each run.
         with lease(lease_folder(self.file or self.launch.run.path / "tracking")) as renew:
             self.client = make_client(self.uri)
-            found = reports(self.launch.run, self.launch.graph)
             tracked = self._find_or_create()
+            if is_final(tracked, self.launch):
+                return str(tracked.info.run_id)
+            # Read first, so that whatever it says has ended is in what is sent.
+            outcome = self.launch.outcome()
+            found = reports(self.launch.run, self.launch.graph)
             if not self._forward(tracked, found, renew):
                 # MLflow cannot forget a metric, so a run whose epochs were redone is written afresh.
                 self.client.delete_run(tracked.info.run_id)
                 tracked = self._find_or_create()
                 self._forward(tracked, found, renew)
-            self._describe(tracked)
+            describe(self.client, tracked, self.launch, outcome)
+            renew()
+            # Last, since artifacts may live in a place that is harder to reach.
+            attach(self.client, tracked, self.launch, outcome, found)
             return str(tracked.info.run_id)
 
     def _find_or_create(self) -> "TrackedRun":
@@ -53,7 +54,8 @@ class Mirror:
         if same:
             return same[0]
         started = int(run.record["created"] * 1000)
-        return self.client.create_run(experiment, started, {"rlx.id": run.record["id"]}, run.name)
+        name = run.record.get("label") or run.name
+        return self.client.create_run(experiment, started, {"rlx.id": run.record["id"]}, name[:250])
 
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
@@ -62,7 +64,7 @@ class Mirror:
         if found := self.client.get_experiment_by_name(name):
             return str(found.experiment_id)
         # Left to itself, MLflow keeps artifacts in the working directory of whoever came first.
-        artifacts = (self.file.parent / "mlflow-artifacts").as_uri() if self.file else None
+        artifacts = (self.file.parent / ARTIFACTS).as_uri() if self.file else None
         try:
             return str(self.client.create_experiment(name, artifacts))
         except MlflowException as error:
@@ -90,9 +92,9 @@ class Mirror:
                     missing.append(Metric(key, value, int(item.time * 1000), item.stage.epoch))
                 elif not math.isclose(stored[item.stage.epoch], value, rel_tol=1e-12):
                     return False
-        for start in range(0, len(missing), _BATCH):
+        for start in range(0, len(missing), BATCH):
             renew()
-            self.client.log_batch(run_id, metrics=missing[start : start + _BATCH])
+            self.client.log_batch(run_id, metrics=missing[start : start + BATCH])
         self.known_run = run_id
         return True
 
@@ -105,43 +107,3 @@ class Mirror:
             )
             if is_new and (found := spans(self.launch.run, stage)):
                 yield Report(stage, max(span.ended for span in found), time_metrics(stage, found))
-
-    def _describe(self, tracked: "TrackedRun") -> None:
-        from mlflow.entities import Param, RunTag
-
-        launch, run_id = self.launch, tracked.info.run_id
-        if tracked.data.tags.get("rlx.launch") != str(launch.number):
-            settings = self._settings()
-            new = [Param(key, value) for key, value in settings.items() if key not in tracked.data.params]
-            for start in range(0, len(new), _BATCH):
-                self.client.log_batch(run_id, params=new[start : start + _BATCH])
-            # A parameter cannot change, so what a resume has changed becomes a tag.
-            tags = {
-                f"now.{key}": settings[key]
-                for key, first in tracked.data.params.items()
-                if settings.get(key, first) != first
-                or (key in settings and f"now.{key}" in tracked.data.tags)
-            }
-            tags |= {"rlx.directory": str(launch.run.path), "rlx.sweep": launch.run.record["sweep"]}
-            if commit := launch.record["code"]["commit"]:
-                tags["mlflow.source.git.commit"] = commit
-            if "rlx.cause" in tracked.data.tags:
-                self.client.delete_tag(run_id, "rlx.cause")
-            tags["rlx.launch"] = str(launch.number)
-            self.client.log_batch(run_id, tags=[RunTag(*tag) for tag in tags.items()])
-
-        outcome = launch.outcome()
-        if outcome is None:
-            if tracked.info.status != "RUNNING":
-                self.client.update_run(run_id, status="RUNNING")
-        elif tracked.info.status != _STATUS[outcome.state] or outcome.cause:
-            if outcome.cause:
-                self.client.set_tag(run_id, "rlx.cause", str(outcome)[:4000])
-            self.client.set_terminated(run_id, _STATUS[outcome.state])
-
-    def _settings(self) -> dict[str, str]:
-        return {
-            key: str(value)[:6000]
-            for key, value in flatten(asdict(self.launch.cfg)).items()
-            if not (key.startswith("launcher.") and (value is None or _UNTRACKED & set(key.split("."))))
-        }

@@ -14,6 +14,8 @@ from rlx.tracking.lease import lease
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+# The default store and its artifacts, beside the runs.
+STORE, ARTIFACTS = "mlflow.db", "mlflow-artifacts"
 _SQLITE = "sqlite:///"
 _SCHEMES = r"(https?|postgresql|mysql|mssql)(\+\w+)?://.+|sqlite:///.+|databricks(://.+)?"
 
@@ -31,7 +33,7 @@ def choose_uri(setting: str | None) -> str | None:
 
 def store_uri(saved: str | None, runs_dir: Path) -> str:
     if saved is None:
-        return f"{_SQLITE}{runs_dir / 'mlflow.db'}"
+        return f"{_SQLITE}{runs_dir / STORE}"
     given = os.environ.get("MLFLOW_TRACKING_URI", "")
     # Without the password, MLflow's own variables and credentials file may still get in.
     return given if hide(given) == saved else saved.replace(f"{HIDDEN}@", "")

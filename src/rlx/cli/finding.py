@@ -1,0 +1,29 @@
+"""From the paths on a command line to runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rlx.config.schema import Config
+from rlx.config.site import site_settings
+from rlx.errors import RlxError
+from rlx.runs.directory import Run
+from rlx.tracking.store import ARTIFACTS, STORE
+
+
+def find_runs(paths: Sequence[str]) -> list[Run]:
+    """Each path is a run, or a folder of runs, which come oldest first. By default it is `runs_dir`."""
+    found: list[Run] = []
+    for given in paths or [str(site_settings().get("runs_dir", Config.runs_dir))]:
+        path = Path(given).expanduser()
+        if Run(path).exists():
+            found.append(Run.open(given))
+        elif inside := [Run.open(file.parent) for file in path.glob("[!.]*/run.json")]:
+            found += sorted(inside, key=lambda run: run.record["created"])
+        elif not paths:
+            raise RlxError(f"There are no runs in {path.absolute()}. Name a run, or the folder of your runs.")
+        # The shell's runs/* names MLflow's files too.
+        elif len(paths) == 1 or not path.name.startswith((STORE, ARTIFACTS)):
+            raise RlxError(f"{given} is not a run directory: it has no run.json, and holds no runs.")
+    if not found:
+        raise RlxError("None of these paths is a run directory.")
+    return list(dict.fromkeys(found))

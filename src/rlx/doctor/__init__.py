@@ -1,0 +1,1 @@
+"""Checks a site before hours are spent on it."""

@@ -1,0 +1,1 @@
+"""Read-only views of run directories: samples, comparisons and the report page. Imports no torch."""
