@@ -48,8 +48,8 @@ def runs(tmp_path_factory):
             republish(done, unit, TOTALS, {"greedy/": sums})
     # Two shards hold a GPU each for half an hour, and training holds eight for a quarter.
     for unit in done.graph.named("sample")[0].units:
-        republish(done, unit, TIME, asdict(Span(0, 600, 2400, 60, 1, 0)))
-    republish(done, *done.graph.named("train")[0].units, TIME, asdict(Span(2400, 2700, 3600, 60, 8, 0)))
+        republish(done, unit, TIME, asdict(Span(0, 600, 2400, 60, 1, False, 0)))
+    republish(done, *done.graph.named("train")[0].units, TIME, asdict(Span(2400, 2700, 3600, 60, 8, True, 0)))
 
     failed = new_launch(folder / "failed", epochs=3, model=causal | {"name": FORMULA}, trainer={"lr": 0.5})
     advance(failed, 1)

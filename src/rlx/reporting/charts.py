@@ -116,8 +116,9 @@ class Timeline:
 def timeline(run: Summary) -> Timeline | None:
     if not run.spans:
         return None
-    start = min(span.ready for _, span in run.spans)
-    length = max(span.ended for _, span in run.spans) - start
+    spans = [span for shards in run.spans.values() for span in shards]
+    start = min(span.ready for span in spans)
+    length = max(span.ended for span in spans) - start
     unit, seconds = next(pair for pair in _TIME_UNITS if length >= 4 * pair[1] or pair[1] == 1)
     axis = Axis.around([0, length / seconds], TIMELINE_WIDTH, whole=True)
 
@@ -132,6 +133,6 @@ def timeline(run: Summary) -> Timeline | None:
         return Bar(x, *widths, title=f"{title}, of which {duration(first.loading)} loading")
 
     rows: dict[tuple[str, str], list[Bar]] = {}
-    for stage, pairs in grouped(run.spans, lambda pair: pair[0]).items():
-        rows.setdefault((stage.name, stage.job), []).append(bar(stage, [span for _, span in pairs]))
+    for stage, shards in run.spans.items():
+        rows.setdefault((stage.name, stage.job), []).append(bar(stage, shards))
     return Timeline(rows, axis, unit)

@@ -13,7 +13,7 @@ from rlx.reporting.settings import Settings, differing, flat_settings, short_key
 from rlx.reporting.text import spreadsheet_cell
 from rlx.runs.directory import Run
 from rlx.runs.metrics import Report, accuracies, reports
-from rlx.runs.timing import Span, spans
+from rlx.runs.timing import Span, gpu_seconds, spans
 
 MOMENTS = ("first", "best", "last")
 
@@ -81,7 +81,7 @@ class Summary:
         }
 
     @cached_property
-    def spans(self) -> list[tuple[Stage, Span]]:
+    def spans(self) -> dict[Stage, list[Span]]:
         """Of every finished stage, with the evaluation that ended a run which was later extended."""
         run, shards = self.run, {stage.name: stage.shards for stage in self.graph.stages}
         stages = [self.graph.stages[0]] + [
@@ -90,11 +90,11 @@ class Summary:
             for name, count in shards.items()
             if name != "prepare" and (run.epoch(epoch) / name).exists()
         ]
-        return [(stage, span) for stage in stages for span in spans(run, stage)]
+        return {stage: found for stage in stages if (found := spans(run, stage))}
 
     @property
     def gpu_hours(self) -> float:
-        return sum((span.ended - span.started) * span.gpus for _, span in self.spans) / 3600
+        return sum(map(gpu_seconds, self.spans.values())) / 3600
 
 
 @dataclass(frozen=True)
