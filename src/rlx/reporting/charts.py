@@ -8,7 +8,6 @@ from rlx.plan import Stage
 from rlx.reporting.comparison import Summary
 from rlx.reporting.text import duration
 from rlx.runs.timing import Span
-from rlx.tree import grouped
 
 # The plotting areas.
 CURVE_WIDTH, CURVE_HEIGHT, TIMELINE_WIDTH = 440, 200, 940
