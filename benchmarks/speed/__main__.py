@@ -56,6 +56,8 @@ def main() -> int:
     if args.size == "gpu" and not torch.cuda.is_available():
         parser.error("--size gpu needs a GPU that torch can use.")
     torch.set_num_threads(1)
+    # It plans anew for every shape, which would slow the baselines at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     transformers.logging.disable_progress_bar()
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"one {platform.machine()} thread"
     print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}, size {args.size}")

@@ -100,11 +100,14 @@ def _run_trl(
         use_cpu=not gpu,
         bf16=bench.size.dtype == "bfloat16",
         activation_checkpointing=gpu,
+        pad_to_multiple_of=None,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, bench.size.dtype))
+    model = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=getattr(torch, bench.size.dtype), use_kernels=False
+    )
     # SmolLM2 pads with its end-of-turn token, whose embedding transformers would give no gradient.
     model.get_input_embeddings().padding_idx = None
     trainer = GRPOTrainer(

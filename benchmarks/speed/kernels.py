@@ -1,7 +1,7 @@
 """The GPU's kernels against rlx's own dense masks, with tokens per second, FLOP utilisation and memory."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -54,13 +54,21 @@ def sampling(bench: Bench) -> Iterator[str]:
     yield f"with dense masks: sampler {slow[0]:.4f}, trainer {slow[1]:.4f}"
     exact = None
 
-    for groups in (size.sampled_groups, 2 * size.sampled_groups):
-        work = partial(policy.generate, random_prompts([prompt] * groups, GROUP), decoding)
-        theirs, ours = alternate(bench.rounds, partial(dense, work), work)
+    def work(groups: int) -> None:
+        policy.generate(random_prompts([prompt] * groups, GROUP), decoding)
+
+    def rates(groups: int, costs: Sequence[Cost]) -> str:
         tokens = groups * GROUP * length
         # A token is run at each of its block's steps, and once more to store it. Only masks reach the head.
         flops = _flops(size.sampled, groups * prompt + (BLOCK + 1) * tokens, (BLOCK + 1) / 2 * tokens)
-        yield f"{groups * GROUP} sequences, {speed_up(theirs, ours)}; {_rates(median(ours), tokens, flops)}"
+        return f"{groups * GROUP} sequences: {_rates(median(costs), tokens, flops)}"
+
+    groups = size.sampled_groups
+    usual = partial(work, groups)
+    theirs, ours, doubled = alternate(bench.rounds, partial(dense, usual), usual, partial(work, 2 * groups))
+    yield speed_up(theirs, ours)
+    yield rates(groups, ours)
+    yield rates(2 * groups, doubled)
 
 
 def training(bench: Bench) -> Iterator[str]:

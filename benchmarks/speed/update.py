@@ -80,7 +80,9 @@ def tracerl(bench: Bench) -> Iterator[str]:
     yield speed_up(theirs, ours)
     slow, fast = median(theirs), median(ours)
     yield f"peak memory {fast.peak_gb:.2f} GB against {slow.peak_gb:.2f} GB"
-    yield f"above weights and Adam's state {fast.working_gb:.2f} GB against {slow.working_gb:.2f} GB"
+    gradient_gb = 4 * sum(each.numel() for each in stock.parameters()) / 1e9
+    fast_gb, slow_gb = fast.working_gb - gradient_gb, slow.working_gb - gradient_gb
+    yield f"without weights, gradient and Adam's state {fast_gb:.2f} GB against {slow_gb:.2f} GB"
 
 
 def _plain_update(

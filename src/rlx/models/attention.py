@@ -64,7 +64,9 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, sc
     if query.is_cuda and sharing > 1:
         # CUDA's memory-efficient kernel takes a mask, but not shared heads.
         key, value = key.repeat_interleave(sharing, dim=1), value.repeat_interleave(sharing, dim=1)
-    with sdpa_kernel(_KERNELS):
+    # That kernel's backward pass adds in no fixed order, and float32 is chosen for exactness.
+    repeatable = query.is_cuda and query.requires_grad and query.dtype == torch.float32
+    with sdpa_kernel(SDPBackend.MATH if repeatable else _KERNELS):
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, bias, scale=scale, enable_gqa=key.shape[1] < query.shape[1]
         )

@@ -57,6 +57,8 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> A
             # Blank, or a published repetition penalty would change what is drawn.
             generation_config=GenerationConfig(),
             trust_remote_code=False,
+            # Or on a GPU transformers fetches kernels from the hub, and runs them.
+            use_kernels=False,
             use_safetensors=True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,

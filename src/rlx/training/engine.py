@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -52,6 +53,13 @@ def adamw(parameters: Iterable[Tensor], cfg: TrainerConfig) -> torch.optim.AdamW
     )
 
 
+def _hand_over(master: Tensor, weight: Tensor) -> None:
+    """As soon as a weight's gradient is there, so that the whole model's never exists twice."""
+    assert weight.grad is not None
+    gradient, weight.grad = weight.grad.to(master.device), None
+    master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+
+
 class PlainEngine:
     def __init__(self, network: nn.Module, cfg: TrainerConfig) -> None:
         self.forward: Callable[..., Tensor] = network
@@ -65,16 +73,12 @@ class PlainEngine:
             if master is not weight:
                 master = master.detach()
                 self._copies.append((weight, master))
+                weight.register_post_accumulate_grad_hook(partial(_hand_over, master))
             self._masters[name] = master
         self._optimizer = adamw(self._masters.values(), cfg)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         loss.backward()
-        for weight, master in self._copies:
-            if weight.grad is None:
-                continue
-            gradient, weight.grad = weight.grad.to(master), None
-            master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
     @torch.no_grad()
     def step(self) -> float:
