@@ -81,10 +81,10 @@ def test_a_converted_model_reads_each_token_from_the_output_before_it(converted,
             expected.append(logits.log_softmax(-1)[token])
     expected, scored = torch.stack(expected), torch.cat(policy.logprobs(prompts, completions, decoding))
     sampled = torch.tensor([value for each in completions for value in each.logprobs])
-    torch.testing.assert_close((sampled, scored), (expected, expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close((sampled, scored.cpu()), (expected, expected), atol=1e-4, rtol=0)
     (expected.sum() + scored.sum()).backward()
     for name, parameter in policy.network.named_parameters():
-        torch.testing.assert_close(parameter.grad, model.get_parameter(name).grad, atol=1e-3, rtol=1e-3)
+        torch.testing.assert_close(parameter.grad.cpu(), model.get_parameter(name).grad, atol=1e-3, rtol=1e-3)
 
 
 def test_with_blocks_of_one_a_converted_model_is_the_original(converted):

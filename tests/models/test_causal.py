@@ -92,11 +92,11 @@ def test_sampling_scoring_and_gradients_equal_the_stock_models(tmp_path, name):
     sampled = torch.tensor([value for each in completions for value in each.logprobs])
     policy.network.start_training(recompute=True)
     scored = torch.cat(policy.logprobs(prompts, completions, DECODING))
-    torch.testing.assert_close((sampled, scored), (expected, expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close((sampled, scored.cpu()), (expected, expected), atol=1e-4, rtol=0)
     (expected.sum() + scored.sum()).backward()
     ours = {policy.network.stock_name(key): p.grad for key, p in policy.network.named_parameters()}
     theirs = {key: p.grad for key, p in model.named_parameters()}
-    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=1e-3, check_device=False)
 
 
 @pytest.mark.parametrize("rank", [None, 2])

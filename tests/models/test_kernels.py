@@ -167,3 +167,13 @@ def test_the_kernels_are_as_close_to_float32_as_dense_masks_are_and_repeat_exact
     monkeypatch.setenv(SETTING, "dense")
     dense, _ = errors()
     assert (fast < 1.5 * dense).all(), (fast, dense)
+
+
+@on_a_gpu
+def test_every_request_finishes_when_the_gpu_has_room_for_one_slot(folder, monkeypatch):
+    policy, decoding = load_policy(folder, "bfloat16"), Decoding(max_new_tokens=12, stop_ids=[])
+    prompts = random_prompts([8, 20, 4])
+    alone = policy.generate(prompts, decoding, concurrency=1)
+    monkeypatch.setattr(cache, "_MEMORY_SHARE", 0)
+    assert cache.Cache(policy.network, 3, 32, 4).slots == 1
+    assert policy.generate(prompts, decoding) == alone

@@ -31,7 +31,7 @@ def saved(trainer, folder):
 
 def logprobs(policy, samples):
     pairs = [each.prompt_ids for each in samples], [each.completion for each in samples]
-    return torch.cat(policy.logprobs(*pairs, DECODING))
+    return torch.cat(policy.logprobs(*pairs, DECODING)).cpu()
 
 
 def slow(model, samples):
