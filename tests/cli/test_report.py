@@ -61,6 +61,7 @@ def runs(tmp_path_factory):
     for launch in (done, failed):
         launch.closed.touch()
     (folder / "mlflow.db").touch()
+    write_json(folder / "newer/run.json", {"format_version": 99})
     return folder
 
 
@@ -75,7 +76,7 @@ def test_scores_errors_gpu_hours_and_differences(cli, runs):
     }
     assert (done["gpu_hours"], blind["scores"], waiting["scores"]) == (3, {}, {})
     assert failed["settings"] == {"model.name": FORMULA, "trainer.lr": 0.5, "eval.tasks": None, "seed": 0}
-    table = cli("report", *runs.glob("[!.]*"))
+    table = cli("report", *runs.glob("[!.n]*"))
     assert "10.0 ± 6.9 @0  90.0 ± 6.9 @2  60.0 ± 11.2 @3" in table and "\x1b" not in table
 
 
@@ -113,6 +114,7 @@ def test_the_page_stands_alone_keeps_text_as_text_and_needs_no_torch(runs, tmp_p
 
 def test_mistaken_paths(cli, runs, tmp_path):
     assert "is not a run directory" in cli.refusal("report", runs, tmp_path / "typo")
+    assert "Upgrade rlx" in cli.refusal("report", runs / "newer")
     assert "Cannot write" in cli.refusal("report", runs, "--html", tmp_path)
 
 
@@ -137,7 +139,11 @@ def test_tokens_of_a_bare_vocabulary_keep_their_steps_and_whole_characters(tmp_p
     write_json(tmp_path / "tokenizer_config.json", {"added_tokens_decoder": {"300": {"content": "<|end|>"}}})
     # "a é", the end, and half a character.
     tokens = [*(vocabulary[letter] for letter in "aĠÃ©"), 300, vocabulary["Ã"]]
-    found = pieces(open_tokenizer(tmp_path), Completion(tokens=tokens, step_map=[7, 2, 9, 2, 4, 4]))
-    assert [(each.text, each.step) for each in found] == [
-        *(("a", 3), (" ", 1), ("é", 4), ("<|end|>", 2), ("\ufffd", 2))
-    ]
+    found = pieces(
+        open_tokenizer(tmp_path),
+        Completion(tokens=tokens, step_map=[2, 0, 9, 4, 5, 5]),
+        block_size=4,
+        start=2,
+    )
+    assert [each.text for each in found] == ["a", " ", "é", "<|end|>", "\ufffd"]
+    assert [(each.step, each.step_in_block) for each in found] == [(2, 2), (1, 1), (5, 3), (4, 2), (4, 2)]

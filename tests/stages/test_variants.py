@@ -9,6 +9,7 @@ from inprocess import metric, results, trajectories, walk_through
 
 import rlx
 from rlx.config.compose import compose
+from rlx.reporting.disk import estimate_disk
 from rlx.runs.launch import Outcome
 from rlx.runs.metrics import score_records
 from rlx.runs.timing import spans, time_metrics
@@ -77,6 +78,10 @@ def test_stale_epochs_sample_from_exactly_the_weights_that_far_back(run):
     assert metric(launch, "train/staleness") == [0, 1, 2, 2, 2]
     # An extension needs those that the next epochs sample from.
     assert [epoch for epoch in range(6) if launch.run.weights(epoch).exists()] == [3, 4, 5]
+    # Just before pruning, there was one more checkpoint.
+    folders = [*launch.run.path.glob("[ep]*"), launch.run.weights(5), launch.run.state(5)]
+    peak = sum(file.stat().st_size for folder in folders for file in folder.rglob("*.safetensors"))
+    assert estimate_disk(launch.cfg).checkpoints == pytest.approx(peak, rel=0.1)
 
 
 def test_a_judge_scores_chunks_for_the_value_model(run):

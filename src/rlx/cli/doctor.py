@@ -45,9 +45,7 @@ def doctor(overrides: list[str]) -> None:
                 console.print(_shown(found))
     levels = Counter(found.level for found in seen)
     if levels["failed"]:
-        raise RlxError(
-            f"{levels['failed']} check(s) failed. Site settings can go in ~/.config/rlx/site.yaml."
-        )
+        raise RlxError(f"{levels['failed']} check(s) failed. Each has its remedy after an arrow.")
     print("Ready" + (f", with {levels['warning']} warning(s)." if levels["warning"] else "."))
 
 

@@ -1,6 +1,7 @@
 """From the paths on a command line to runs."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rlx.config.schema import Config
@@ -8,6 +9,8 @@ from rlx.config.site import site_settings
 from rlx.errors import RlxError
 from rlx.runs.directory import Run
 from rlx.tracking.store import ARTIFACTS, STORE
+
+log = logging.getLogger(__name__)
 
 
 def find_runs(paths: Sequence[str]) -> list[Run]:
@@ -17,7 +20,7 @@ def find_runs(paths: Sequence[str]) -> list[Run]:
         path = Path(given).expanduser()
         if Run(path).exists():
             found.append(Run.open(given))
-        elif inside := [Run.open(file.parent) for file in path.glob("[!.]*/run.json")]:
+        elif inside := list(_runs_in(path)):
             found += sorted(inside, key=lambda run: run.record["created"])
         elif not paths:
             raise RlxError(f"There are no runs in {path.absolute()}. Name a run, or the folder of your runs.")
@@ -27,3 +30,11 @@ def find_runs(paths: Sequence[str]) -> list[Run]:
     if not found:
         raise RlxError("None of these paths is a run directory.")
     return list(dict.fromkeys(found))
+
+
+def _runs_in(folder: Path) -> Iterator[Run]:
+    for file in folder.glob("[!.]*/run.json"):
+        try:
+            yield Run.open(file.parent)
+        except (RlxError, PermissionError) as error:
+            log.warning("Left out: %s", error)

@@ -42,12 +42,12 @@ def samples(
     kind = "evaluation" if evaluation else "training"
     epochs = _choose_epochs(launch, evaluation, epoch, version, every=task is not None)
 
-    count = 0
+    count, tasks = 0, None if task is None else [task]
 
     def matching() -> Iterator[Sample]:
         nonlocal count
         for each in epochs:
-            for sample in stored.read_samples(stored.shards(launch.run, each, evaluation), task):
+            for sample in stored.read_samples(stored.shards(launch.run, each, evaluation), tasks):
                 if version is None or version in sample.versions:
                     count += 1
                     yield sample

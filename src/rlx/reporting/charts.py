@@ -96,12 +96,12 @@ def curves(runs: Sequence[Summary]) -> Iterator[Chart]:
 
 @dataclass(frozen=True)
 class Bar:
+    title: str
     x: float
     # Pixels spent waiting before `x`, and from `x` on loading and in all.
     waiting: float
     loading: float
     width: float
-    title: str
 
 
 @dataclass(frozen=True)
@@ -126,10 +126,9 @@ def timeline(run: Summary) -> Timeline | None:
         first, ended = min(shards, key=lambda span: span.started), max(span.ended for span in shards)
         waiting, taken = first.started - first.ready, ended - first.started
         title = f"{stage}: waited {duration(waiting)}, took {duration(taken)}"
-        x, *widths = (
-            axis.at(each / seconds) for each in (first.started - start, waiting, first.loading, taken)
-        )
-        return Bar(x, *widths, title=f"{title}, of which {duration(first.loading)} loading")
+        title += f", of which {duration(first.loading)} loading"
+        times = (first.started - start, waiting, first.loading, taken)
+        return Bar(title, *(axis.at(each / seconds) for each in times))
 
     rows: dict[tuple[str, str], list[Bar]] = {}
     for stage, shards in run.spans.items():

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from rlx.reporting import charts
 from rlx.reporting.comparison import MOMENTS, Comparison, Summary
 from rlx.reporting.samples import Sample, caption, highlights
-from rlx.reporting.settings import short_key, shown
+from rlx.reporting.settings import shown
 from rlx.reporting.text import visible
 from rlx.reporting.tokens import Piece, open_tokenizer, pieces
 from rlx.trajectory import Trajectory
@@ -35,7 +35,7 @@ def page(comparison: Comparison) -> str:
         lstrip_blocks=True,
         finalize=lambda value: value if isinstance(value, Markup) else visible(str(value)),
     )
-    templates.filters |= {"shown": shown, "short_key": short_key}
+    templates.filters |= {"shown": shown}
     return templates.get_template("page.html").render(
         comparison=comparison, moments=MOMENTS, charts=charts, caption=caption, gallery=_gallery
     )
@@ -48,8 +48,13 @@ def _gallery(summary: Summary) -> dict[str, list[tuple[Sample, list[Reply]]]]:
     def reply(sample: Sample, item: Trajectory) -> Reply:
         agent = agents[item.agent]
         # A rival may be another model, with another tokenizer.
-        coloured = agent.model.family != "autoregressive" and sample.purpose != "rival"
-        return Reply(agent.name, item, pieces(tokenizer(agent.name), item.completion) if coloured else [])
+        if agent.model.family == "autoregressive" or sample.purpose == "rival":
+            return Reply(agent.name, item, [])
+        size = (
+            summary.cfg.eval_decodings(agent)[item.variant] if item.variant else agent.decoding
+        ).block_size
+        start = len(item.prompt_ids) % size if agent.model.family == "block_diffusion" else 0
+        return Reply(agent.name, item, pieces(tokenizer(agent.name), item.completion, size, start))
 
     return {
         heading: [(sample, [reply(sample, item) for item in sample.action]) for sample in samples]

@@ -1,19 +1,20 @@
 """Finds a run's stored samples, by epoch, weight version or task."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlx.plan import Stage
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
 from rlx.runs.publish import is_published
-from rlx.runs.shards import read_shard
+from rlx.runs.shards import read_rewards, read_shard
 from rlx.trajectory import Grade, Trajectory
-from rlx.tree import Action, actions_of
+from rlx.tree import Action, actions_of, grouped
 
+T = TypeVar("T")
 # Each stores the trajectories of the one before, with more known about them.
 _KINDS = ("sample", "grade", "judge", "advise")
 
@@ -69,9 +70,11 @@ def epochs_drawn_by(launch: Launch, version: int, evaluation: bool) -> set[int]:
     return {stage.epoch for stage in stages if stage.weights == version}
 
 
-def read_samples(found: Iterable[tuple[Stage, Path]], task_id: str | None = None) -> Iterator[Sample]:
+def read_samples(
+    found: Iterable[tuple[Stage, Path]], task_ids: Collection[str] | None = None
+) -> Iterator[Sample]:
     for stage, folder in found:
-        yield from (Sample(stage, action) for action in actions_of(read_shard(folder, task_id)))
+        yield from (Sample(stage, action) for action in actions_of(read_shard(folder, task_ids)))
 
 
 def rank(sample: Sample, worst_first: bool = False) -> tuple[bool, float]:
@@ -80,25 +83,35 @@ def rank(sample: Sample, worst_first: bool = False) -> tuple[bool, float]:
     return sample.grade is None, reward if worst_first else -reward
 
 
-def highlights(run: Run, tasks: int) -> dict[str, list[Sample]]:
-    """A few samples by heading: the same tasks at the first and last evaluation, and training's extremes."""
+def highlights(run: Run, count: int) -> dict[str, list[Sample]]:
+    """A few samples by heading: the same tasks at the first and last evaluation, and training's extremes.
+
+    Only their tasks' tokens are unpacked, since small jobs do this too.
+    """
     found = {}
     evaluated = sampled_epochs(run, evaluation=True)
     for epoch in sorted({*evaluated[:1], *evaluated[-1:]}):
-        first_shards = [each for each in shards(run, epoch, evaluation=True) if each[1].name == "0000"]
-        # A later turn replaces an earlier one.
-        chains = {
-            (sample.first.dataset, sample.first.task, sample.first.variant): sample
-            for sample in read_samples(first_shards)
-        }
-        variant = next((variant for *_, variant in chains), None)
-        chosen = [sample for sample in chains.values() if sample.first.variant == variant]
-        found[f"Evaluation, epoch {epoch}"] = chosen[:tasks]
+        found[f"Evaluation, epoch {epoch}"] = _first_tasks(shards(run, epoch, evaluation=True), count)
     for epoch in sampled_epochs(run, evaluation=False)[-1:]:
-        ranked = sorted(read_samples(shards(run, epoch, evaluation=False)), key=rank)
-        half = max(1, tasks // 2)
-        found[f"Training, epoch {epoch}: best and worst"] = ranked[:half] + ranked[half:][-half:]
+        stored = shards(run, epoch, evaluation=False)
+        rewards = [row for _, folder in stored for row in read_rewards(folder)]
+        rewards.sort(key=lambda row: (row[1] is None, -(row[1] or 0)))
+        samples = read_samples(stored, {task_id for task_id, _ in _ends(rewards, count)})
+        found[f"Training, epoch {epoch}: best and worst"] = _ends(sorted(samples, key=rank), count)
     return found
+
+
+def _first_tasks(stored: list[tuple[Stage, Path]], count: int) -> list[Sample]:
+    """One sample of each, from the last turn, in the first variant."""
+    turns = [(stage, folder) for stage, folder in stored if folder.name == stored[0][1].name]
+    task_ids = list(dict.fromkeys(task_id for task_id, _ in read_rewards(turns[0][1])))
+    samples = list(read_samples(turns[-1:], task_ids[:count]))
+    alike = [each for each in samples if each.first.variant == samples[0].first.variant]
+    return [group[0] for group in grouped(alike, lambda each: each.first.task_id).values()]
+
+
+def _ends(ranked: list[T], count: int) -> list[T]:
+    return ranked[: count // 2] + ranked[count // 2 :][-count // 2 :]
 
 
 def records(sample: Sample, agents: list[str]) -> Iterator[dict[str, Any]]:

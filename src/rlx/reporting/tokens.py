@@ -7,13 +7,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models
 
 from rlx.runs.publish import read_json
 from rlx.trajectory import Completion
+from rlx.tree import grouped
 
 
 @dataclass(frozen=True)
 class Piece:
     text: str
-    # Counted from 1, among the steps that committed anything.
+    # Both count from 1, among the steps that committed anything.
     step: int
+    step_in_block: int
 
 
 def open_tokenizer(folder: Path) -> Tokenizer:
@@ -30,17 +32,24 @@ def open_tokenizer(folder: Path) -> Tokenizer:
     return tokenizer
 
 
-def pieces(tokenizer: Tokenizer, completion: Completion) -> list[Piece]:
-    """Tokens that share a character are one piece, with the last of their steps."""
+def pieces(tokenizer: Tokenizer, completion: Completion, block_size: int, start: int) -> list[Piece]:
+    """`start` is the first token's place in its block. Tokens that share a character are one piece."""
     order = {step: number for number, step in enumerate(sorted(set(completion.step_map)), 1)}
+    steps = [order[step] for step in completion.step_map]
+    opening: dict[int, int] = {}
+    for places in grouped(range(len(steps)), lambda place: (start + place) // block_size).values():
+        opening |= dict.fromkeys(places, min(steps[place] for place in places))
+
     stream = decoders.DecodeStream(skip_special_tokens=False)
     found: list[Piece] = []
     held: list[int] = []
-    latest = 0
-    for token, step in zip(completion.tokens, completion.step_map, strict=True):
-        held.append(token)
-        latest = max(latest, order[step])
-        if (text := stream.step(tokenizer, token)) is not None:
-            found.append(Piece(text, latest))
-            held, latest = [], 0
-    return [*found, Piece(tokenizer.decode(held, skip_special_tokens=False), latest)] if held else found
+    for place, token in enumerate(completion.tokens):
+        held.append(place)
+        text = stream.step(tokenizer, token)
+        if text is None and place == len(steps) - 1:
+            text = tokenizer.decode(completion.tokens[held[0] :], skip_special_tokens=False)
+        if text is not None:
+            last = max(held, key=steps.__getitem__)
+            found.append(Piece(text, steps[last], steps[last] - opening[last] + 1))
+            held = []
+    return found

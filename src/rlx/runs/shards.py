@@ -1,6 +1,6 @@
 """Trajectories as Parquet, one flat row each."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -53,25 +53,33 @@ def write_shard(folder: Path, trajectories: Sequence[Trajectory], *, graded: boo
     pq.write_table(table, folder / _FILE, compression="zstd", write_page_checksum=True)
 
 
-def read_shard(folder: Path, task_id: str | None = None) -> list[Trajectory]:
-    try:
-        with pq.ParquetFile(folder / _FILE, page_checksum_verification=True) as file:
-            table = file.read(use_threads=False)
-        if task_id is not None:
-            table = table.filter(
-                pa.array([each == task_id for each in table["task_id"].to_pylist()], pa.bool_())
-            )
-        rows = table.to_pylist()
-    except (pa.ArrowException, OSError) as error:
-        raise RlxError(f"{folder / _FILE} cannot be read: {error}. Delete {folder} and resume.") from error
+def read_shard(folder: Path, task_ids: Collection[str] | None = None) -> list[Trajectory]:
+    table = _read(folder)
+    if task_ids is not None:
+        table = table.filter(
+            pa.array([each in task_ids for each in table["task_id"].to_pylist()], pa.bool_())
+        )
     return [
         Trajectory(
             completion=Completion(**_take(row, Completion)),
             grade=Grade(**_take(row, Grade)) if "reward" in row else None,
             **row,
         )
-        for row in rows
+        for row in table.to_pylist()
     ]
+
+
+def read_rewards(folder: Path) -> list[tuple[str, float | None]]:
+    """Each row's task id and reward, without the cost of its tokens."""
+    return [(row["task_id"], row.get("reward")) for row in _read(folder, ["task_id", "reward"]).to_pylist()]
+
+
+def _read(folder: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(folder / _FILE, page_checksum_verification=True) as file:
+            return file.read(columns, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise RlxError(f"{folder / _FILE} cannot be read: {error}. Delete {folder} and resume.") from error
 
 
 def _take(row: dict[str, Any], record: type) -> dict[str, Any]:

@@ -83,9 +83,11 @@ def job_ranges(job_ids: Sequence[str]) -> str:
 
 
 def is_final(tracked: "TrackedRun", launch: Launch) -> bool:
-    """Whether the store already has all of a launch that has ended."""
+    """Whether the store already has all of a launch that completed. A failed one may have stragglers."""
     tags = tracked.data.tags
-    return tags.get(_ATTACHED) == f"{launch.number} ended" and tags["rlx.directory"] == str(launch.run.path)
+    return tags.get(_ATTACHED) == f"{launch.number} completed" and tags["rlx.directory"] == str(
+        launch.run.path
+    )
 
 
 def attach(
@@ -99,7 +101,7 @@ def attach(
     from mlflow.entities import RunTag
 
     evaluated = max((item.stage.epoch for item in found if item.stage.evaluates), default=None)
-    moment = f"{launch.number} {'ended' if outcome else evaluated}"
+    moment = f"{launch.number} {outcome.state if outcome else evaluated}"
     if tracked.data.tags.get(_ATTACHED) == moment:
         return
     run_id, tags = tracked.info.run_id, [RunTag(_ATTACHED, moment)]
