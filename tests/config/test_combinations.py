@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from rlx.config.combinations import idle_settings
 from rlx.config.compose import compose
 from rlx.config.convert import build, read_yaml, to_yaml
 from rlx.config.identity import identity
@@ -22,6 +23,7 @@ from rlx.plan import plan
         ("trainer=magrpo +team.agents.aux.decoding.temperature=-1", "team.agents.aux.decoding.temperature"),
         ("+team.agents.solo.solution=low", "two agents or more"),
         ("trainer=magrpo team.joint=cross rollout.turns=3", "rollout.max_trajectories"),
+        ("rollout.turns=3 rollout.group_size=2 rollout.stop_above=0.9", "reward.shift"),
         ("trainer=madpo rollout.turns=2", "cannot train on 2 turns"),
         ("trainer=madpo team.joint=cross", "aligned"),
         ("trainer=sft rollout.staleness=1", "rollout.staleness"),
@@ -58,3 +60,9 @@ def test_a_judge_has_an_array_of_its_own_and_an_endpoint_takes_no_gpu():
     assert judge.shards == local.rollout.shards and [need.name for need in judge.needs] == ["grade"]
     assert (local.resources("judge").nodes, local.resources("judge").gpus) == (2, 1)
     assert compose([*process, "judge.url=http://127.0.0.1:1/v1"]).resources("judge").gpus == 0
+
+
+def test_a_setting_that_does_nothing_is_pointed_out():
+    assert idle_settings(compose(["feedback.mode=plain", "rollout.turns=2"])) == []
+    notes = idle_settings(compose(["feedback.mode=plain", "trainer.value.gamma=0.9"]))
+    assert [note.split()[0] for note in notes] == ["feedback.*", "trainer.value.*"]

@@ -126,6 +126,13 @@ def test_sum_penalty_scale_and_shift(tmp_path):
     assert json.loads(grades[0].detail)["terms"][1] == {"name": "reward", "weight": -0.25, "reward": 2}
 
 
+def test_stalling_or_running_long_escapes_no_penalty(tmp_path):
+    cfg = user_reward(tmp_path, EVALUATE + "\ndef cost(*_): return 2", deadline=0.5, zero_truncated=True)
+    cfg.plus = [f"-1*{tmp_path}/mine.py:cost"]
+    attempts = attempt("1"), attempt("0"), attempt("time.sleep(600)"), attempt("1", truncated=True)
+    assert [grade.reward for grade in grade_with(cfg, *attempts, workers=1)] == [-1, -2, -2, -2]
+
+
 def test_the_threshold_decides_what_is_correct(tmp_path):
     grades = grade_with(
         user_reward(tmp_path, EVALUATE, correct_at=0.5, scale=0.1), attempt("0.5"), attempt("0.4")

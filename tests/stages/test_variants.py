@@ -9,6 +9,7 @@ from inprocess import metric, results, trajectories, walk_through
 
 import rlx
 from rlx.config.compose import compose
+from rlx.errors import RlxError
 from rlx.reporting.disk import estimate_disk
 from rlx.runs.launch import Outcome
 from rlx.runs.metrics import score_records
@@ -220,3 +221,9 @@ def test_supervised_training_samples_nothing_and_is_scored_on_each_set(run):
     assert {key.rpartition("/")[2] for key in time_metrics(stage, found)} == {
         *("queued_s", "loading_s", "working_s", "tokens_per_s")
     }
+
+
+def test_a_team_without_roles_is_refused_whole_programs(run, folder):
+    rows = [{"question": f"Print {n}.", "test_input": [""], "test_output": [str(n)]} for n in range(12)]
+    with pytest.raises(RlxError, match="different parts"):
+        run("trainer=magrpo", *data(folder, "programs.jsonl", rows))

@@ -23,6 +23,12 @@ def check_combinations(cfg: "Config") -> None:
         size = cfg.rollout.group_size
         require(size >= 2, "rollout.group_size", size, "at least 2, to compare samples")
         _check_tree_size(cfg, len(agents))
+        if cfg.rollout.turns > 2 and (cfg.rollout.stop_above or 0) > 0:
+            raise RlxError(
+                f"With rollout.stop_above={cfg.rollout.stop_above}, a branch that succeeds earns no more, "
+                "while one that fails goes on earning. Set reward.shift so that the best reward is 0, and "
+                "rollout.stop_above a little below 0."
+            )
     else:
         because = f"for trainer={trainer.name}, whose epochs sample nothing"
         require(not cfg.rollout.staleness, "rollout.staleness", cfg.rollout.staleness, f"0 {because}")
@@ -72,3 +78,16 @@ def _check_judge(cfg: "Config") -> None:
             raise RlxError(
                 "This run needs a judge. Set judge.model.path to a model, or judge.url to an endpoint."
             )
+
+
+def idle_settings(cfg: "Config") -> list[str]:
+    """Notes on settings that were changed and do nothing. They are no error, since a sweep may share them."""
+    value, feedback = cfg.trainer.value, cfg.feedback
+    idle = {
+        "feedback.* and rollout.stop_above do nothing while rollout.turns=1.": cfg.rollout.turns == 1
+        and (feedback != type(feedback)() or cfg.rollout.stop_above is not None),
+        "trainer.value.* does nothing without a value model.": not value.enabled and value != type(value)(),
+        "judge.* does nothing without reward=process or feedback.mode=expert_edits.": not cfg.uses_judge
+        and bool(cfg.judge.url or cfg.judge.model.path),
+    }
+    return [note for note, applies in idle.items() if applies]

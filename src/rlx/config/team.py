@@ -16,8 +16,9 @@ _TAKEN = (LONE, "value", "judge", "expert", "reward_model", "verdict", "componen
 # What agents of these names are asked on a function task, unless they have a role of their own.
 _ROLES = {
     "aux": (
-        "{question}\n\nA teammate is writing `{entry_point}`. Write only a helper for it: one function named "
-        "`aux` that returns something useful. Put it in one ```python code block, with no tests or examples."
+        "A teammate has been given this task:\n\n{question}\n\nDo not write `{entry_point}` yourself. Write "
+        "a helper for it: one function named `aux` that returns something useful. Put it in one ```python "
+        "code block, with no tests or examples."
     ),
     "main": (
         "{question}\n\nWrite `{entry_point}`. A teammate is writing a helper named `aux`, which you may call "

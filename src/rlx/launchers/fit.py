@@ -21,6 +21,12 @@ def check_data(cfg: Config, data: DataSummary, tasks: Path) -> None:
             "trainer.preferences.source=dataset needs a chosen and a rejected reply for every training task. "
             "Name their columns with dataset.columns.chosen and dataset.columns.rejected."
         )
+    asked = [agent.model.prompt.instructions.stdio for agent in cfg.agents()]
+    if "stdio" in data.kinds and len(set(asked)) < len(asked) and cfg.reward.name != "python":
+        raise RlxError(
+            "A team's code runs as one program, so agents that each solve a whole stdin/stdout task would "
+            "fail together. Give them different parts with +team.agents.NAME.role, or use function tasks."
+        )
     if not (cfg.warm_start.steps or trainer.method == "sft"):
         return
     for agent in cfg.agents():

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rlx.config.combinations import idle_settings
 from rlx.config.identity import Identity, default_name, differences, identity
 from rlx.config.launcher import JOB_KINDS
 from rlx.config.schema import Config
@@ -149,7 +150,7 @@ class Preflight:
 
     def _check_fit(self, cfg: Config, data: DataSummary, tasks: Path, texts: dict[str, str]) -> None:
         check_data(cfg, data, tasks)
-        notes = list(data.notes)
+        notes = [*data.notes, *idle_settings(cfg)]
         if any(stage.kind == "grade" for stage in plan(replace(cfg, epochs=min(cfg.epochs, 1))).stages):
             feedback = cfg.feedback if cfg.rollout.turns > 1 else None
             notes += self._once(check_reward, cfg.reward, texts, set(data.kinds), set(data.fields), feedback)

@@ -86,7 +86,7 @@ class RewardConfig:
     shift: float = 0.0
     # Taken from a completion that ran into the token limit.
     truncation_penalty: float = 0.0
-    # The sum is 0 for such a completion. Whether it is correct does not change.
+    # Such a completion forfeits every positive term. Whether it is correct does not change.
     zero_truncated: bool = False
     # Adds up to this much to a built-in main reward, by a hash of task and completion. For smoke tests.
     jitter: float = 0.0

@@ -102,16 +102,18 @@ class Grader:
 
     def _combine(self, attempt: Attempt, parts: list[Grade]) -> Grade:
         cfg, main = self._cfg, parts[0]
-        total = sum(term.weight * part.reward for term, part in zip(self._terms, parts, strict=True))
+        weighted = [term.weight * part.reward for term, part in zip(self._terms, parts, strict=True)]
+        # What is left to a completion that forfeits its reward. It must not escape its penalties so.
+        total, penalties = sum(weighted), sum(min(each, 0.0) for each in weighted)
         correct = main.correct if cfg.name == "code_levels" else main.reward >= cfg.correct_at
         verdict: Verdict = "passed" if correct else "wrong" if main.verdict == "passed" else main.verdict
         detail = json.loads(main.detail or "{}")
-        # With a term unknown the sum is unknown, and a penalty must not be escaped by stalling it.
+        # With a term unknown the sum is unknown, and that term may have been a penalty.
         unfinished = [part for part in parts if part.verdict == "grader_error"] or [
             part for part in parts if part.verdict == "timeout" and part.reward == 0
         ]
         if unfinished:
-            total, correct, verdict = 0.0, False, unfinished[0].verdict
+            total, correct, verdict = penalties, False, unfinished[0].verdict
             detail = json.loads(unfinished[0].detail or "{}")
         if len(parts) > 1:
             for part in parts[1:]:
@@ -122,7 +124,7 @@ class Grader:
                 for term, part in zip(self._terms, parts, strict=True)
             ]
         if attempt.truncated and cfg.zero_truncated:
-            total = 0.0
+            total = penalties
         if cfg.jitter and self._terms[0].is_built_in:
             texts = [member.text for member in attempt.team] or [attempt.text]
             total += cfg.jitter * derive_seed("jitter", attempt.task.id, *texts) / 2**63

@@ -24,7 +24,7 @@ def graded(ctx: Context, arrays: Iterable[Stage]) -> list[Trajectory]:
 
 
 def solved(ctx: Context, agent: Agent, checkpoint: Checkpoint, tasks: Sequence[Task]) -> list[Solved]:
-    tokenizer, stop = ctx.tokenizer(agent.name), _stop_id(agent, checkpoint)
+    tokenizer, stop = ctx.tokenizer(agent.name), _stop_id(ctx, agent, checkpoint)
     return [
         (encode_prompt(tokenizer, agent.model.prompt, task), encode_solution(tokenizer, task, stop))
         for task in (as_seen_by(agent, ctx.agents, each) for each in tasks)
@@ -34,7 +34,7 @@ def solved(ctx: Context, agent: Agent, checkpoint: Checkpoint, tasks: Sequence[T
 def written_pairs(ctx: Context, stage: Stage) -> list[Pair]:
     """The chosen and rejected replies of the epoch's tasks."""
     (agent,) = ctx.agents
-    tokenizer, stop = ctx.tokenizer(agent.name), _stop_id(agent, _latest(ctx, stage, agent))
+    tokenizer, stop = ctx.tokenizer(agent.name), _stop_id(ctx, agent, _latest(ctx, stage, agent))
     pairs = []
     for task in ctx.table("train").take([position for _, position in stage_tasks(ctx, stage)[0]]):
         assert task.chosen is not None and task.rejected is not None
@@ -60,7 +60,7 @@ def collected_pairs(ctx: Context, stage: Stage) -> list[Pair]:
 
 def _in_own_tokens(ctx: Context, stage: Stage, rivals: Sequence[Trajectory]) -> list[Trajectory]:
     """Another model's text, as each agent would have written it."""
-    stops = [_stop_id(agent, _latest(ctx, stage, agent)) for agent in ctx.agents]
+    stops = [_stop_id(ctx, agent, _latest(ctx, stage, agent)) for agent in ctx.agents]
 
     def rewritten(item: Trajectory) -> Completion:
         tokens = encode_reply(ctx.tokenizer(ctx.agents[item.agent].name), item.text, stops[item.agent])
@@ -75,7 +75,9 @@ def _latest(ctx: Context, stage: Stage, agent: Agent) -> Checkpoint:
     return read_checkpoint(ctx.model(stage.weights, agent))
 
 
-def _stop_id(agent: Agent, checkpoint: Checkpoint) -> int:
+def _stop_id(ctx: Context, agent: Agent, checkpoint: Checkpoint) -> int:
     stop_ids = checkpoint.stop_ids(agent.decoding)
     require(stop_ids, f"{agent.key}decoding.stop_ids", stop_ids, "at least one token, to end written replies")
-    return stop_ids[0]
+    # A chat model's config may list the end of a text first, where its tokenizer names the end of a turn.
+    own = ctx.tokenizer(agent.name).eos_token_id
+    return int(own) if own in stop_ids else stop_ids[0]
