@@ -268,9 +268,23 @@ def test_a_broken_reward_is_an_error_and_not_a_zero(model):
         controller.generate_batch([{"question": "?"}])
 
 
+def test_an_episode_whose_reward_failed_is_never_trained_on(model, caplog):
+    given = [*rows(0), {"id": 1, "question": "?"}, *rows(2)]
+    with RolloutController(settings(model, "reward.max_error_share=0.9")) as controller:
+        controller.start_generate_loop()
+        controller.submit(given)
+        assert ids(controller.prepare_batch()) == [0, 2]
+        tensors = controller.generate_batch(given).tensors()
+    assert "Dropped the group of row 1" in caplog.text
+    failed = [False] * 3 + [True] * 3 + [False] * 3
+    assert tensors["rewards"].isnan().tolist() == (tensors["loss_mask"].sum(1) == 0).tolist() == failed
+
+
 def test_mistakes_are_refused_and_change_nothing(model, tmp_path):
     with pytest.raises(RlxError, match="reward=process needs a launched run"):
         RolloutController(["reward=process"])
+    with pytest.raises(RlxError, match="special_tokens"):
+        RolloutController(settings(model, "model.special_tokens=['<tool>']"))
     with pytest.raises(RlxError, match="num_workers=0"):
         RolloutController(settings(model), num_workers=0)
     with RolloutController(settings(model)) as controller:

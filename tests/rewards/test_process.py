@@ -61,3 +61,9 @@ def test_a_truncated_response_can_forfeit_its_reward_and_stay_correct():
     attempts = [attempt("7", answer="7", truncated=truncated) for truncated in (False, True)]
     grades = grade_with(RewardConfig(zero_truncated=True), *attempts, workers=1)
     assert [(grade.reward, grade.correct) for grade in grades] == [(1, True), (0, True)]
+
+
+def test_an_echo_of_the_question_is_no_verdict_wherever_it_is_cut_off():
+    (question,) = ask("a")
+    assert {chunk_score([question[:end]], True) for end in range(len(question) + 1)} == {(1, 1)}
+    assert chunk_score([f"{question} {WRONG}"], True) == (-1, 0)

@@ -41,6 +41,7 @@ def test_an_engine_that_cannot_start_is_refused(tmp_path):
         (EngineConfig(python=str(bare)), "autoregressive", "vLLM is not installed"),
         (EngineConfig(python=str(tmp_path / "none")), "autoregressive", "Cannot run"),
         (EngineConfig(options={"logprobs_mode": "raw_logits"}), "autoregressive", "left to rlx"),
+        (EngineConfig(options={"hf_token": "secret"}), "autoregressive", "Export HF_TOKEN"),
     ]:
         with pytest.raises(RlxError, match=message):
             sampler.check_engine(engine, family)

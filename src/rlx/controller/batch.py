@@ -21,6 +21,7 @@ class Episode:
     completion: Completion
     text: str
     versions: list[int]
+    # NaN if the grader failed.
     reward: float
     correct: bool
     verdict: Verdict
@@ -31,7 +32,9 @@ class Episode:
 
     @property
     def loss_mask(self) -> list[int]:
-        return [0] * len(self.prompt_ids) + [1] * len(self.completion.tokens)
+        return [0] * len(self.prompt_ids) + [int(self.verdict != "grader_error")] * len(
+            self.completion.tokens
+        )
 
     @property
     def logprobs(self) -> list[float]:

@@ -1,5 +1,6 @@
 """The public controller. docs/controller.md is its manual."""
 
+import logging
 import math
 import threading
 from collections import deque
@@ -19,6 +20,8 @@ from rlx.models.source import pin_model
 from rlx.sampling.decoding import Decoding
 from rlx.serving.sampler import check_engine
 from rlx.training.batching import split_evenly
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -188,7 +191,7 @@ class RolloutController:
         try:
             graded = self._episodes.grade(groups, sampled)
             kept = [
-                not (group.streamed and self._keep) or bool(self._keep(Batch(episodes)))
+                not group.streamed or self._accepts(Batch(episodes))
                 for group, episodes in zip(groups, graded, strict=True)
             ]
             with self._changed:
@@ -200,6 +203,12 @@ class RolloutController:
                 self._changed.notify_all()
         except BaseException as error:
             self._crew.fail(error)
+
+    def _accepts(self, group: Batch) -> bool:
+        if any(episode.verdict == "grader_error" for episode in group):
+            log.warning("Dropped the group of row %s, since the reward failed on it.", group[0].task_id)
+            return False
+        return self._keep is None or bool(self._keep(group))
 
     def _require_loop(self) -> None:
         if not self._looping:

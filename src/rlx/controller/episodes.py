@@ -1,5 +1,6 @@
 """From settings and rows to groups, and from their samples to graded episodes."""
 
+import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -46,10 +47,12 @@ def read_settings(overrides: Sequence[str]) -> Config:
         "A team": any(cfg.team.agents.values()),
         "rollout.turns": cfg.rollout.turns > 1,
         "reward=process": cfg.reward.process.enabled,
-        "model.from_autoregressive": cfg.model.from_autoregressive,
+        "model.special_tokens or model.from_autoregressive": cfg.model.adapts,
     }.items():
         if asked:
-            raise RlxError(f"{key} needs a launched run. The controller grades one model's single turn.")
+            raise RlxError(
+                f"{key} needs a launched run. The controller samples one turn of one model as it is."
+            )
     return cfg
 
 
@@ -102,7 +105,7 @@ class Episodes:
                 completion=completion,
                 text=attempt.text,
                 versions=[NO_VERSION] * len(attempt.prompt_ids) + versions,
-                reward=grade.reward,
+                reward=math.nan if grade.verdict == "grader_error" else grade.reward,
                 correct=grade.correct,
                 verdict=grade.verdict,
             )

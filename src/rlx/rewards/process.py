@@ -13,6 +13,8 @@ _REQUEST = (
     "Check the reasoning in the excerpt alone. It was cut by length, so do not count a broken sentence or "
     f"formula at its edges as a mistake. Think it through, then end with {_CHOICES}."
 )
+# The request as far as each of its boxes, since an echo of it may be cut off.
+_ECHOES = (_CHOICES.removesuffix(" if any is not"), r"Think it through, then end with \boxed{1}")
 
 
 def outcome(trajectory: Trajectory, cfg: RewardConfig) -> bool:
@@ -57,6 +59,7 @@ def _verdict(reply: str) -> int:
     # Neither a thought that was cut off nor an echo of the request is a verdict.
     if reply.rfind("<think>") > reply.rfind("</think>"):
         return 0
-    reply = reply.replace(_CHOICES, "")
+    for echo in _ECHOES:
+        reply = reply.replace(echo, "")
     last_box = _VERDICT.match(reply, max(reply.rfind("\\boxed"), 0))
     return int(last_box[1]) if last_box else 0

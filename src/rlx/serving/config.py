@@ -49,6 +49,10 @@ class EngineConfig:
         require(self.python != "", f"{key}.python", self.python, "the path of an interpreter, or null")
         require(0 < self.memory_share <= 1, f"{key}.memory_share", self.memory_share, "above 0 and at most 1")
         for name, value in self.options.items():
+            if name == "hf_token":
+                raise RlxError(
+                    f"{key}.options.hf_token would be saved with the run. Export HF_TOKEN instead."
+                )
             require(name not in _OUR_OPTIONS, f"{key}.options.{name}", value, "left to rlx")
 
     def interpreter(self, default: str | None = None) -> str:
