@@ -19,7 +19,7 @@ decoding:
   strategy: low_confidence_static
   temperature: 0.3
 
-rollout: {tasks: 48, group_size: 4, shards: 1, concurrency: 256}
+rollout: {tasks: 48, group_size: 4, shards: 1}
 
 trainer:
   lr: 2.0e-5

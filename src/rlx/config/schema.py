@@ -41,9 +41,9 @@ class RolloutConfig:
     # A run whose epochs could have more trajectories than this is refused.
     max_trajectories: int = 1_000_000
     # Sequences that one rank decodes at once.
-    concurrency: int = 64
+    concurrency: int = 256
     # Sequences that one rank samples between saves of its progress.
-    save_every: int = 512
+    save_every: int = 1024
 
     def check(self) -> None:
         require_at_least(1, self, "rollout", "tasks", "shards", "turns", "concurrency", "save_every")
