@@ -26,7 +26,7 @@ def environment_without_rank() -> dict[str, str]:
 
 
 def start_tethered(
-    command: Sequence[str], environment: Mapping[str, str], *links: int
+    command: Sequence[str], environment: Mapping[str, str], *links: int, output: int = 2
 ) -> tuple[subprocess.Popen[bytes], int]:
     """A process in a group of its own that inherits the descriptors `links`, and its lifeline.
 
@@ -39,7 +39,8 @@ def start_tethered(
             env=environment,
             stdin=subprocess.DEVNULL,
             # What it prints is no result.
-            stdout=2,
+            stdout=output,
+            stderr=output,
             pass_fds=[*links, alarm],
             start_new_session=True,
         )

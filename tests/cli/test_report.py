@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from rlx.reporting.charts import Axis
-from rlx.reporting.settings import telling
+from rlx.reporting.settings import short_label, telling
 from rlx.reporting.tokens import open_tokenizer, pieces
 from rlx.runs.launch import Outcome
 from rlx.runs.metrics import TOTALS
@@ -125,6 +125,12 @@ def test_a_choice_stands_for_the_settings_that_follow_from_it():
         for seed in (0, 1)
     ]
     assert telling(sweep) == ["model.name", "seed"]
+
+
+def test_a_short_label_keeps_keys_that_would_clash():
+    label = "trainer=ppo trainer.lr=1 trainer.value.lr=2 +model.prompt.system='Be brief.'"
+    assert short_label(label) == "ppo trainer.lr=1 trainer.value.lr=2 system='Be brief.'"
+    assert short_label("") == ""
 
 
 @given(st.lists(st.floats(-1e30, 1e30, allow_subnormal=False), min_size=1, max_size=3))

@@ -4,9 +4,12 @@ import time
 import pytest
 from fabricate import advance, new_launch
 
+from rlx.launchers.preflight import Request
+from rlx.launchers.start import create_runs
 from rlx.reporting.pace import expected_finish
+from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
-from rlx.runs.publish import MANIFEST, read_json, write_json
+from rlx.runs.publish import MANIFEST, discard, read_json, write_json
 
 
 def end(launch, *outcome):
@@ -20,7 +23,7 @@ def test_no_run_means_all_in_runs_dir(cli, tmp_path, monkeypatch):
     advance(new_launch(tmp_path / "runs/going", label="seed=1", epochs=3), 1, accuracy={1: 0.25})
     end(new_launch(tmp_path / "runs/broken", epochs=3), "failed", "\x1b[2J")
     _, going, broken, advice = (line.split() for line in cli("status").splitlines())
-    assert going == ["going", "seed=1", "running", "1/3", "25.0%", "sample", "of", "epoch", "2"]
+    assert going == ["going", "running", "1/3", "25.0%", "sample", "of", "epoch", "2", "seed=1"]
     assert (broken, advice[-1]) == (["broken", "failed", "0/3"], "runs/broken")
     assert cli("status", "runs/broken").startswith(r"broken: failed: \x1b[2J")
     listed = json.loads(cli("status", "--json"))
@@ -74,3 +77,15 @@ def test_watching_through_a_pipe_gives_a_plain_line_for_each_change(cli, tmp_pat
         *("run: running; prepare", "run: running; sample of epoch 1", f"run: {state}")
     ]
     assert "\x1b" not in shown and "\r" not in shown
+
+
+def test_a_run_that_its_sweep_never_reached_is_pending_again_when_the_sweep_is_repeated(cli, tmp_path):
+    launch = new_launch(tmp_path / "run", tracking={"uri": "http://127.0.0.1:1"})
+    run, cfg = launch.run, launch.cfg
+    discard(launch.path)
+    write_json(
+        run.path / "run.json", run.record | {"creator": run.record["creator"] | {"started": "earlier"}}
+    )
+    assert cli("status", run.path) == "run: cancelled: its sweep stopped before launching it\n"
+    create_runs([Request(cfg, Run(run.path), "local", run.pins)], "again")
+    assert cli("status", run.path) == "run: pending\n"

@@ -96,13 +96,13 @@ def test_the_store_follows_a_run_through_failure_lost_epochs_and_its_own_loss(tm
 
 def test_a_run_is_named_for_its_place_in_the_sweep_and_carries_its_jobs_settings_and_samples(tmp_path):
     secrets = {"env": {"HF_TOKEN": "hunter2"}}
-    launch = new_launch(tmp_path / "run", label="trainer.lr=0.1", epochs=1, launcher=secrets)
+    launch = new_launch(tmp_path / "run", label="model=sdar trainer.lr=0.1", epochs=1, launcher=secrets)
     write_json(launch.window_file(1), {"prepare": "7", "a": "8_0", "b": "8_1", "c": "9", "d": "12"})
     for epoch in (0, 1):
         advance(launch, epoch)
         assert Tracker(launch).flush() is None
     record, _ = tracked(tmp_path)["run"]
-    assert (record.info.run_name, record.data.tags["rlx.slurm_jobs"]) == ("trainer.lr=0.1", "7-9,12")
+    assert (record.info.run_name, record.data.tags["rlx.slurm_jobs"]) == ("sdar lr=0.1", "7-9,12")
     assert record.data.tags.get("rlx.commit") == launch.record["code"]["commit"]
     artifacts = tmp_path / "mlflow-artifacts" / record.info.run_id / "artifacts"
     assert (artifacts / "config.yaml").read_text() == (launch.run.path / "config.yaml").read_text()

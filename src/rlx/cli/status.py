@@ -75,7 +75,7 @@ def _follow(statuses: Statuses, show: Callable[[Statuses], None]) -> None:
 @contextmanager
 def _redrawing(view: Callable[[Statuses], str]) -> Iterator[Callable[[Statuses], None]]:
     with Live(console=Console(), auto_refresh=False, transient=True) as screen:
-        yield lambda now: screen.update(Text(view(now)), refresh=True)
+        yield lambda now: screen.update(Text(view(now), no_wrap=True, overflow="ellipsis"), refresh=True)
 
 
 @contextmanager
@@ -131,10 +131,10 @@ def _stage_row(item: StageStatus) -> tuple[Any, ...]:
 
 def _listing(statuses: Statuses) -> Iterator[str]:
     rows = [
-        (run.name, run.record.get("label"), now.state, _epochs(now), _score(now), _doing(now), _finish(now))
+        (run.name, now.state, _epochs(now), _score(now), _doing(now), _finish(now), run.record.get("label"))
         for run, now in statuses.items()
     ]
-    headings = ("run", "swept", "state", "epochs", "score", "stage", "expected")
+    headings = ("run", "state", "epochs", "score", "stage", "expected", "swept")
     used = [place for place in range(len(headings)) if any(row[place] for row in rows)]
     yield from table_lines([headings[at] for at in used], [[row[at] for at in used] for row in rows])
     if failed := [run for run, now in statuses.items() if now.state == "failed"]:

@@ -15,7 +15,7 @@ from rlx.launchers.slurm import SlurmError
 from rlx.launchers.start import launch_environment
 from rlx.launchers.status import ENDED, status
 from rlx.runs.launch import Launch
-from rlx.tracking.server import HOST, choose_port, serving
+from rlx.tracking.server import HOST, choose_port, serve
 from rlx.tracking.store import client_class, sqlite_file, store_uri
 from rlx.tracking.tracker import Tracker
 from rlx.tree import grouped
@@ -71,11 +71,18 @@ def _record_silent_end(launch: Launch) -> None:
 
 def _serve(uri: str, port: int, latest: Launch) -> None:
     experiment = client_class()(uri).get_experiment_by_name(latest.cfg.tracking.experiment)
-    page = f"#/experiments/{experiment.experiment_id}/runs" if experiment else ""
-    log.info("Starting MLflow.")
-    with suppress(KeyboardInterrupt), serving(uri, port) as server:
+    page = (
+        f"#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning" if experiment else ""
+    )
+    host = socket.gethostname()
+    host = full if (full := socket.getfqdn()).startswith(host) else host
+
+    def ready() -> None:
         print(f"Open http://{HOST}:{port}/{page}")
         print("From another machine, first run this there:")
-        print(f"  ssh -N -L {port}:{HOST}:{port} {getpass.getuser()}@{socket.getfqdn()}")
+        print(f"  ssh -N -L {port}:{HOST}:{port} {getpass.getuser()}@{host}")
         print("Ctrl-C stops it.", flush=True)
-        raise RlxError(f"MLflow's server stopped by itself, with status {server.wait()}.")
+
+    log.info("Starting MLflow.")
+    with suppress(KeyboardInterrupt):
+        serve(uri, port, ready)

@@ -56,6 +56,8 @@ def create_runs(requests: Sequence[Request], sweep: str) -> None:
                 Run.create(request.run.path, request.cfg, request.pins, request.tasks, sweep, request.label)
             elif not request.finished:
                 _follow_moved_files(request)
+                if not request.last:
+                    request.run.adopt()
         except AlreadyPublished as error:
             raise RlxError(
                 f"{request.run.path} is already active: another command has just made it."

@@ -1,6 +1,7 @@
 """The settings by which runs are compared."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -59,3 +60,13 @@ def shown(value: Any) -> str:
 
 def short_key(key: str) -> str:
     return key.removesuffix(".name") if key in _CHOICES else key
+
+
+def short_label(overrides: str) -> str:
+    """`model=sdar trainer.lr=0.1` as `sdar lr=0.1`, since lists of runs have narrow columns."""
+    pairs = [item.lstrip("+").partition("=") for item in re.split(r" (?=[+~]*[\w.@/-]+=)", overrides)]
+    ends = [key.rpartition(".")[2] for key, _, _ in pairs]
+    return " ".join(
+        value if f"{key}.name" in _CHOICES else f"{end if ends.count(end) == 1 else key}{equals}{value}"
+        for (key, equals, value), end in zip(pairs, ends, strict=True)
+    )

@@ -79,6 +79,11 @@ class Run:
     def pins(self) -> Pins:
         return Pins(**self.record["pins"])
 
+    def adopt(self) -> None:
+        """Take over from a command that made the run and never launched it, so that it shows as pending."""
+        self.record["creator"] = asdict(Owner.me())
+        write_json(self.path / "run.json", self.record)
+
     def repin(self, pins: Pins) -> None:
         self.record["pins"] = asdict(pins)
         write_json(self.path / "run.json", self.record)

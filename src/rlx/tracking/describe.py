@@ -19,7 +19,7 @@ _STATUS = {"completed": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 # Characters that every store takes in a tag or a parameter.
 _LONGEST = 4000
 _TABLE, _TABLE_TASKS = "samples.json", 16
-_COLUMNS = ("purpose", "epoch", "task_id", "turn", "agent", "prompt", "completion", "reward", "verdict")
+_COLUMNS = ("epoch", "prompt", "completion", "reward", "verdict", "purpose", "task_id", "turn", "agent")
 # What the artifacts show. MLflow's pages hide tags that begin as its own do.
 _ATTACHED = "mlflow.rlx.attached"
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from rlx.reporting.settings import short_label
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import Report, reports
 from rlx.runs.timing import spans, time_metrics
@@ -54,7 +55,7 @@ class Mirror:
         if same:
             return same[0]
         started = int(run.record["created"] * 1000)
-        name = run.record.get("label") or run.name
+        name = short_label(run.record.get("label", "")) or run.name
         return self.client.create_run(experiment, started, {"rlx.id": run.record["id"]}, name[:250])
 
     def _experiment(self) -> str:

@@ -3,24 +3,27 @@
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
+from tempfile import TemporaryFile
+from typing import NoReturn
 
 from rlx.errors import RlxError, require
 from rlx.processes import start_tethered
 
 HOST = "127.0.0.1"
 _USUAL_PORT = 5000
-_PATIENCE_S = 300
-_QUIET = {
+_LAST_LINES = 10
+_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    # Otherwise it starts a dozen workers for features that rlx does not use.
+    # Otherwise it starts many workers, for features that rlx does not use.
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+    # Its assistant would run shell commands as us for any local client, and a login node has many users.
+    "MLFLOW_ENABLE_ASSISTANT_SANDBOX": "true",
 }
 
 
@@ -35,33 +38,26 @@ def choose_port(asked: int | None) -> int:
     raise RlxError(f"Cannot listen on port {port}: {reason}. Choose another --port, or leave it out.")
 
 
-@contextmanager
-def serving(uri: str, port: int) -> Iterator[subprocess.Popen[bytes]]:
-    """Yields once it answers. All its processes end with the block, or with us however we die."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        f"--host={HOST}",
-        f"--port={port}",
-        "--workers=1",
-    ]
-    command += [f"--backend-store-uri={uri}", "--uvicorn-opts=--log-level error"]
-    server, lifeline = start_tethered(command, _QUIET | dict(os.environ))
-    try:
-        deadline = time.monotonic() + _PATIENCE_S
-        while not _answers(port):
-            if server.poll() is not None or time.monotonic() > deadline:
-                raise RlxError("MLflow's server did not start. Anything that it said is above.")
-            time.sleep(0.2)
-        yield server
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
-        os.close(lifeline)
+def serve(uri: str, port: int, ready: Callable[[], None]) -> NoReturn:
+    """Calls `ready` once it answers. All its processes end when we are interrupted, or however we die."""
+    command = [sys.executable, "-P", "-m", "mlflow", "server", f"--host={HOST}", f"--port={port}"]
+    command += [f"--backend-store-uri={uri}", "--workers=1", "--uvicorn-opts=--log-level warning"]
+    with TemporaryFile("w+", errors="replace") as said:
+        server, lifeline = start_tethered(command, _DEFAULTS | dict(os.environ), output=said.fileno())
+        try:
+            while server.poll() is None:
+                if _answers(port):
+                    ready()
+                    server.wait()
+                time.sleep(0.2)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+            server.wait()
+            os.close(lifeline)
+        said.seek(0)
+        last = "".join(said.readlines()[-_LAST_LINES:])
+    raise RlxError(f"MLflow's server ended with status {server.returncode}. Its last lines:\n{last}")
 
 
 def _answers(port: int) -> bool:
