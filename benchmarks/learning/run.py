@@ -4,7 +4,7 @@
 
 A study is a YAML file with the fields of `Study`. Every arm runs once for each seed, through launch.py, from
 the top of the checkout. A finished run is not repeated, so a study can be run in pieces. The command fails
-unless the first metric rises in every run.
+unless the first metric rises in every run but the controls.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import yaml
@@ -40,6 +40,8 @@ class Study:
     arms: dict[str, list[str]]
     # The keys of metrics between 0 and 1, by their label. They are shown as percentages.
     metrics: dict[str, str]
+    # The titles of arms that are not expected to rise.
+    controls: list[str] = field(default_factory=list)
 
 
 def launch(overrides: list[str], runs_dir: Path) -> Curves:
@@ -132,6 +134,7 @@ def main() -> None:
     if options.picture:
         draw(study, results, options.picture)
     gains = {arm: [ends(run[first]) for run in runs] for arm, runs in results.items()}
+    gains = {arm: pairs for arm, pairs in gains.items() if arm not in study.controls}
     if flat := [arm for arm, pairs in gains.items() if any(last <= start for start, last in pairs)]:
         sys.exit(f"{first} did not rise in every run of: {', '.join(flat)}.")
 

@@ -14,7 +14,7 @@ overrides:
   - decoding={max_new_tokens:3,temperature:0.3}
   - rollout.group_size=8
   - trainer={lr:1e-4,steps_per_epoch:4}
-  - trainer.preferences={tasks:1024,candidates:8,pairs_per_task:2}
+  - trainer.preferences={tasks:1024,candidates:8,pairs_per_task:4}
   - epochs=12
   - eval.every=3
 arms:
@@ -24,4 +24,6 @@ arms:
     - trainer={lr:5e-5,preferences:{beta:1.0}}
   MARLHF:
     - trainer=marlhf
-    - trainer.preferences.reward_model={lr:5e-4,batch_size:16,passes:3}
+    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:2}
+    # Without this, the agents soon find the reward model's mistakes.
+    - trainer.reference_kl_coef=0.3

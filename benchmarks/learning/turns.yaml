@@ -21,5 +21,6 @@ overrides:
   - epochs=40
   - eval.every=5
 arms:
-  With feedback: [feedback.mode=passed]
-  Without: [feedback.mode=plain]
+  passed feedback: [feedback.mode=passed]
+  plain (control): [feedback.mode=plain]
+controls: [plain (control)]
