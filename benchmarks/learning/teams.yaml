@@ -1,29 +1,36 @@
-# A block-diffusion agent and an autoregressive one each write a half of four sorted digits.
+# A block-diffusion agent and an autoregressive one, on tasks that neither can solve alone.
 seeds: [0, 1, 2]
 metrics:
-  Both halves right, held out: eval/greedy/accuracy
+  Held-out accuracy: eval/greedy/accuracy
 overrides:
   - experiment=quickstart
-  - dataset.toy={digits:4,train_tasks:9000}
   - model.tiny={hidden_size:64,layers:2,mlp_size:256}
   - +team.agents.low={solution:low}
   - +team.agents.high={solution:high,model:{architecture:llama}}
+  - dataset.toy={digits:4,train_tasks:9000}
   - reward=python
   - reward.function=benchmarks/learning/rewards.py:both_halves
   - warm_start={steps:40,target_accuracy:null,lr:2e-3}
-  - decoding={max_new_tokens:3,temperature:0.3}
+  - decoding.max_new_tokens=3
   - rollout.group_size=8
   - trainer={lr:1e-4,steps_per_epoch:4}
-  - trainer.preferences={tasks:1024,candidates:8,pairs_per_task:4}
-  - epochs=12
-  - eval.every=3
 arms:
-  MAGRPO: [trainer=magrpo]
-  MADPO:
+  Halves, MAGRPO: [trainer=magrpo, epochs=12, eval.every=3]
+  Halves, MADPO:
     - trainer=madpo
-    - trainer={lr:5e-5,preferences:{beta:1.0}}
-  MARLHF:
+    - trainer={lr:5e-5,steps_per_epoch:12}
+    - trainer.preferences={tasks:512,candidates:8,pairs_per_task:2,beta:1.0}
+    - epochs=4
+    - eval.every=1
+  Nine, MARLHF:
     - trainer=marlhf
+    - dataset.toy={digits:2,train_tasks:70,eval_tasks:30}
+    - reward.function=benchmarks/learning/rewards.py:make_nine
+    - warm_start.steps=30
+    - decoding={max_new_tokens:1,temperature:0.7}
+    - rollout.tasks=16
+    - trainer.lr=5e-4
+    - trainer.preferences={tasks:70,candidates:32,pairs_per_task:16}
     - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:2}
-    # Without this, the agents soon find the reward model's mistakes.
-    - trainer.reference_kl_coef=0.3
+    - epochs=12
+    - eval.every=3
