@@ -15,7 +15,7 @@ overrides:
   - rollout.group_size=8
   - trainer={lr:1e-4,steps_per_epoch:4}
 arms:
-  Halves, MAGRPO: [trainer=magrpo, epochs=12, eval.every=3]
+  Halves, MAGRPO: [trainer=magrpo, epochs=9, eval.every=3]
   Halves, MADPO:
     - trainer=madpo
     - trainer={lr:5e-5,steps_per_epoch:12}
@@ -24,13 +24,13 @@ arms:
     - eval.every=1
   Nine, MARLHF:
     - trainer=marlhf
-    - dataset.toy={digits:2,train_tasks:70,eval_tasks:30}
+    # Six digits and = leave one place in the diffusion agent's block.
+    - dataset.toy.digits=6
     - reward.function=benchmarks/learning/rewards.py:make_nine
-    - warm_start.steps=30
-    - decoding={max_new_tokens:1,temperature:0.7}
+    - decoding={max_new_tokens:1,temperature:1.0}
     - rollout.tasks=16
     - trainer.lr=5e-4
-    - trainer.preferences={tasks:70,candidates:32,pairs_per_task:16}
-    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:2}
+    - trainer.preferences={tasks:256,candidates:16,pairs_per_task:8}
+    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:3}
     - epochs=12
     - eval.every=3

@@ -18,8 +18,8 @@ overrides:
   - "model.prompt.instructions.text='{question}\n\n'"
   - rollout={turns:2,tasks:16}
   - trainer={lr:5e-4,steps_per_epoch:8}
-  - epochs=40
-  - eval.every=5
+  - epochs=32
+  - eval.every=8
 arms:
   passed feedback: [feedback.mode=passed]
   plain (control): [feedback.mode=plain]
