@@ -114,6 +114,7 @@ def test_replay_draws_as_many_as_the_newest_collection_with_any():
         ({"candidates": 1}, "candidates"),
         ({"comparator": "model"}, "comparator_paths"),
         ({"comparator": "current", "history": 2}, "history"),
+        ({"comparator": "history"}, "every"),
         ({"replay_size": 4}, "replay_size"),
         ({"replay_lambda": 1.5}, "replay_lambda"),
         ({"beta": float("nan")}, "beta"),
@@ -123,3 +124,10 @@ def test_replay_draws_as_many_as_the_newest_collection_with_any():
 def test_settings_that_make_no_sense_are_refused(fields, key):
     with pytest.raises(RlxError, match=rf"preferences\.{key}\b"):
         PreferenceConfig(**fields).check("preferences")
+
+
+def test_a_long_run_on_one_collection_gets_a_note():
+    assert "80 epochs learn from one collection of pairs, from 8 tasks" in PreferenceConfig().reuse_note(
+        80, 8
+    )
+    assert PreferenceConfig().reuse_note(2, 8) is PreferenceConfig(every=5).reuse_note(80, 8) is None

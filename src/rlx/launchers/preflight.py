@@ -158,6 +158,10 @@ class Preflight:
             notes.append(
                 f"rollout.tasks={cfg.rollout.tasks} is more than there are, so each epoch has them all."
             )
+        if cfg.collects_pairs and (
+            reuse := cfg.trainer.preferences.reuse_note(cfg.epochs, cfg.rollout.tasks)
+        ):
+            notes.append(reuse)
         for note in notes:
             if note not in self._said:
                 self._said.add(note)

@@ -8,6 +8,7 @@ from rlx.errors import require, require_at_least, require_choice
 COMPARATORS = ("none", "current", "history", "model")
 SELECTIONS = ("reward_gap", "comparator_reward", "random", "all")
 REPLAYS = ("current", "nearest_k", "all_history", "lambda_decay")
+_FEW_EPOCHS = 4
 
 
 @dataclass(kw_only=True)
@@ -89,7 +90,9 @@ class PreferenceConfig:
             demand("comparator_paths", given, "a list of hub ids or folders, for the model comparator")
         else:
             demand("comparator_paths", not self.comparator_paths, "empty, unless the comparator is model")
-        if self.comparator != "history":
+        if self.comparator == "history":
+            demand("every", self.every, "a number of epochs, or the history comparator has no history")
+        else:
             demand("history", self.history == 1, "1, unless the comparator is history")
         if self.replay == "current":
             demand("replay_size", self.replay_size is None, "null when replay is current, which takes all")
@@ -98,6 +101,16 @@ class PreferenceConfig:
                 unset = getattr(self, name) == getattr(PreferenceConfig, name)
                 demand(name, unset, "left at its default when the pairs come from the dataset")
         self.reward_model.check(f"{key}.reward_model")
+
+    def reuse_note(self, epochs: int, rollout_tasks: int) -> str | None:
+        """For a run that collects pairs, if it leans on one collection for long."""
+        if self.every or epochs <= _FEW_EPOCHS:
+            return None
+        tasks = self.tasks or rollout_tasks
+        return (
+            f"All {epochs} epochs learn from one collection of pairs, from {tasks} tasks, and may overfit "
+            "it. Lower epochs, raise trainer.preferences.tasks, or set trainer.preferences.every."
+        )
 
     def replayed(self, collections: int) -> int:
         """How many of the latest collections an epoch may draw from."""
