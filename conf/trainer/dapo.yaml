@@ -4,6 +4,7 @@ defaults:
   - _self_
 
 name: dapo
+steps_per_epoch: 4
 drop_constant_groups: true
 clip_high: 0.28
 average_over: tokens

@@ -84,6 +84,17 @@ def test_fresh_samples_from_other_weights_stop_the_run(models, fields):
         next(reinforce(trainer, trajectories, DECODING, epoch=5, seed=0))
 
 
+def test_a_stale_sampler_is_checked_against_the_weights_that_it_should_have_had(models):
+    old, new = models("llama")
+    trajectories = [replace(each, versions=[0]) for each in graded(old, [[1, 0]])]
+    cfg = settings(max_logprob_gap=1e-3, **GRPO)
+    trainer = Trainer(new, cfg, World(), "float32")
+    with pytest.raises(RlxError, match=r"raise trainer\.max_logprob_gap"):
+        train(trainer, trajectories, epoch=2, behaviour=Scorer(new, cfg, World(), "float32"))
+    metrics = train(trainer, trajectories, epoch=2, behaviour=Scorer(old, cfg, World(), "float32"))
+    assert metrics["logprob_gap"] > 0.01
+
+
 @pytest.mark.parametrize("architecture", ["sdar", "llada"])
 def test_a_sequence_ratio_spans_all_the_passes_of_a_response(models, tmp_path, architecture):
     folder, _ = models(architecture)

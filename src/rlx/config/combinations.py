@@ -18,6 +18,8 @@ def check_combinations(cfg: "Config") -> None:
         for name, decoding in cfg.eval_decodings(agent).items():
             decoding.check(f"eval.variants.{name}")
             decoding.check_family(agent.model.family, f"eval.variants.{name}")
+    if all(agent.model.family == "autoregressive" for agent in agents):
+        trainer.check_without_diffusion()
     trainer.check_tree(len(agents), cfg.rollout.turns)
     if trainer.reinforces:
         size = cfg.rollout.group_size

@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 
+import torch
+
 from rlx.config.sources import VALUE
 from rlx.config.team import Agent
 from rlx.errors import RlxError
 from rlx.plan import Stage, Unit
 from rlx.runs.totals import training_metrics
 from rlx.seeds import derive_seed
+from rlx.serving.sampler import uses_vllm
 from rlx.stages import material
 from rlx.stages.context import Context
 from rlx.stages.residents import Learners
@@ -62,9 +65,11 @@ def _rewards(ctx: Context, stage: Stage) -> Lesson:
     drawn_by = cfg.sampled_weights(stage.epoch)
 
     def update(agent: Agent, learners: Learners, resume: Snapshot) -> Iterator[Progress]:
-        lags = drawn_by < stage.epoch - 1 and not cfg.trainer.replays_exactly(
-            agent.model.family, agent.decoding
-        )
+        family = agent.model.family
+        # vLLM loads weights by itself, so it is checked against those that it should have had.
+        checked = cfg.trainer.max_logprob_gap and uses_vllm(cfg.engine, family, torch.cuda.is_available())
+        needed = checked or not cfg.trainer.replays_exactly(family, agent.decoding)
+        lags = drawn_by < stage.epoch - 1 and needed
         behaviour = (
             ctx.residents.frozen("behaviour", ctx.model(drawn_by, agent), agent.model.dtype) if lags else None
         )

@@ -162,6 +162,9 @@ class TrainerConfig:
                 f"{self.masking}, trainer.average_over={self.average_over}), and this model is "
                 "autoregressive. Use trainer=grpo, or trainer=ppo for a value model."
             )
+
+    def check_without_diffusion(self) -> None:
+        """Beside a diffusion model, an autoregressive agent ignores these settings."""
         require(self.shrink == 1, "trainer.shrink", self.shrink, "1 for an autoregressive model")
         require(self.post_num is None, "trainer.post_num", self.post_num, "null for an autoregressive model")
 

@@ -23,16 +23,18 @@ def sampled_logprobs(trace: Trace) -> np.ndarray:
     return np.array([trace.completion.logprobs[place] for place in trace.scored if place < end])
 
 
-def count_gap(epoch: Epoch, examples: Sequence[Example], logprobs: Scores) -> None:
+def count_gap(epoch: Epoch, examples: Sequence[Example], logprobs: Scores, name: str = "gap") -> None:
     """Add examples to this rank's sums. Their rows must be what the sampler saw."""
     for example in examples:
         sampled = sampled_logprobs(example.trace)
-        epoch.sums["gap"] += float(np.abs(logprobs[example.index][: len(sampled)] - sampled).sum())
-        epoch.sums["gap_tokens"] += len(sampled)
+        epoch.sums[name] += float(np.abs(logprobs[example.index][: len(sampled)] - sampled).sum())
+        epoch.sums[f"{name}_tokens"] += len(sampled)
 
 
-def add_probe(epoch: Epoch, policy: Scorer, responses: Sequence[Trajectory], decoding: Decoding) -> None:
-    """Replay a few responses step by step, for an epoch whose training does not."""
+def add_probe(
+    epoch: Epoch, policy: Scorer, responses: Sequence[Trajectory], decoding: Decoding, name: str = "gap"
+) -> None:
+    """Replay a few responses step by step, where training does not, or not with these weights."""
     ordered = sorted(responses, key=lambda each: (each.task, each.turn, each.joint))
     pairs = [(each.prompt_ids, each.completion) for each in ordered if each.completion.tokens]
     examples = policy.measure(pairs[:: len(pairs) // _PROBE_RESPONSES + 1], decoding, Replay())
@@ -41,14 +43,14 @@ def add_probe(epoch: Epoch, policy: Scorer, responses: Sequence[Trajectory], dec
     examples = [examples[index] for index in sorted(chosen)]
 
     def probe() -> None:
-        count_gap(epoch, policy.world.share(examples), epoch.score(policy, examples))
+        count_gap(epoch, policy.world.share(examples), epoch.score(policy, examples), name)
 
-    epoch.add("probe", examples, probe)
+    epoch.add(name, examples, probe)
 
 
-def logprob_gap(epoch: Epoch, limit: float | None) -> float:
+def logprob_gap(epoch: Epoch, limit: float | None, name: str = "gap") -> float:
     """The mean so far, which may not exceed `limit`."""
-    gap = epoch.totals["gap"] / max(epoch.totals["gap_tokens"], 1)
+    gap = epoch.totals[name] / max(epoch.totals[f"{name}_tokens"], 1)
     if limit is not None and not gap <= limit:
         raise RlxError(
             f"The sampler's log-probabilities differ from the trainer's by {gap:.3g} nats a token, although "

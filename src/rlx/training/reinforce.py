@@ -36,7 +36,8 @@ def reinforce(
     """Collective. Yields wherever it could be resumed, from a `Progress.snapshot()` and both trainers.
 
     `reference` is the frozen epoch 0. `behaviour` has the stale weights that drew the responses, and is
-    needed unless `replays_exactly`. With `chunk_tokens`, the rewards are the responses' `chunk_scores`.
+    needed unless `replays_exactly`. If it is given, the sampler is checked against it. With `chunk_tokens`,
+    the rewards are the responses' `chunk_scores`.
     """
     cfg, family = trainer.cfg, trainer.checkpoint.family
     cfg.check_family(family)
@@ -48,18 +49,29 @@ def reinforce(
         raise ValueError("A value model goes with value.enabled, and process rewards need one.")
     if cfg.needs_reference and reference is None:
         raise ValueError("reference_kl_coef needs the reference model.")
-    if lag and behaviour is None and not cfg.replays_exactly(family, decoding):
+    exact = cfg.replays_exactly(family, decoding)
+    if lag and behaviour is None and not exact:
         raise ValueError(
             "These rows are not the sampler's, so stale responses need the weights that drew them."
         )
     if not steps and trainer.world.leads:
         log.warning("No learning signal: no usable group has unequal rewards. No step is taken.")
+    if cfg.kl_coef and cfg.steps_per_epoch == 1 and epoch == 1 and trainer.world.leads:
+        log.warning("trainer.kl_coef does nothing in an epoch of one step. See trainer.reference_kl_coef.")
 
     work = Epoch(trainer.world, decoding)
     reference = reference if cfg.needs_reference else None
     policy = PolicyUpdate(
-        work, trainer, experience, steps, stale=lag > 0, reference=reference, behaviour=behaviour
+        work,
+        trainer,
+        experience,
+        steps,
+        stale=lag > 0,
+        reference=reference,
+        behaviour=None if exact else behaviour,
     )
+
+    limit = cfg.max_logprob_gap if cfg.gap_is_rounding(family, decoding) else None
 
     def outcomes() -> list[float]:
         return experience.advantages(policy.penalties())
@@ -71,11 +83,13 @@ def reinforce(
         return [by_response[example.response] for example in experience.examples]
 
     def metrics() -> dict[str, float]:
-        limit = cfg.max_logprob_gap if not lag and cfg.gap_is_rounding(family, decoding) else None
-        own = {"logprob_gap": logprob_gap(work, limit), "staleness": float(lag), "groups_used": groups_used}
+        logprob_gap(work, limit, "stale_gap" if lag else "gap")
+        own = {"logprob_gap": logprob_gap(work, None), "staleness": float(lag), "groups_used": groups_used}
         return policy.metrics() | own | (critic.metrics() if critic else {})
 
     critic = None if value is None else ValueUpdate(work, value, experience, outcomes, chunk_tokens)
+    if lag and behaviour is not None and limit is not None:
+        add_probe(work, behaviour, responses, decoding, "stale_gap")
     if not (steps and cfg.replays_steps):
         add_probe(work, trainer, responses, decoding)
     policy.add_scoring()
