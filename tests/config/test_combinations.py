@@ -1,4 +1,5 @@
 import re
+from contextlib import nullcontext
 
 import pytest
 
@@ -7,6 +8,7 @@ from rlx.config.compose import compose
 from rlx.config.convert import build, read_yaml, to_yaml
 from rlx.config.identity import identity
 from rlx.errors import RlxError
+from rlx.launchers.fit import check_ranks
 from rlx.plan import plan
 
 
@@ -25,6 +27,11 @@ from rlx.plan import plan
         ("trainer=magrpo team.joint=cross rollout.turns=3", "rollout.max_trajectories"),
         ("rollout.turns=3 rollout.group_size=2 rollout.stop_above=0.9", "reward.shift"),
         ("trainer=madpo rollout.turns=2", "cannot train on 2 turns"),
+        (
+            "trainer=marlhf_iter rollout.staleness=1 trainer.preferences.comparator=history",
+            "history comparator",
+        ),
+        ("judge.url=https://me:secret@127.0.0.1/v1", "no user, password or query"),
         ("trainer=madpo team.joint=cross", "aligned"),
         ("trainer=sft rollout.staleness=1", "rollout.staleness"),
         ("rollout.turns=2 feedback.sandbox_slice=some", "feedback.sandbox_slice"),
@@ -66,3 +73,17 @@ def test_a_setting_that_does_nothing_is_pointed_out():
     assert idle_settings(compose(["feedback.mode=plain", "rollout.turns=2"])) == []
     notes = idle_settings(compose(["feedback.mode=plain", "trainer.value.gamma=0.9"]))
     assert [note.split()[0] for note in notes] == ["feedback.*", "trainer.value.*"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "samplers", "fits"), [(1, 2, True), (1, 3, False), (2, 6, True), (2, 5, False)]
+)
+def test_each_nodes_sampling_ranks_must_divide_into_vllms_groups(nodes, samplers, fits):
+    ranks = [
+        f"launcher.allocation.nodes={nodes}",
+        "launcher.gpus_per_node=4",
+        f"launcher.sampler_ranks={samplers}",
+    ]
+    cfg = compose(["model=qwen", "engine.tensor_parallel=2", "rollout.staleness=1", *ranks])
+    with nullcontext() if fits else pytest.raises(RlxError, match="tensor_parallel"):
+        check_ranks(cfg, "allocation")

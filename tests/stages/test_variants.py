@@ -227,3 +227,26 @@ def test_a_team_without_roles_is_refused_whole_programs(run, folder):
     rows = [{"question": f"Print {n}.", "test_input": [""], "test_output": [str(n)]} for n in range(12)]
     with pytest.raises(RlxError, match="different parts"):
         run("trainer=magrpo", *data(folder, "programs.jsonl", rows))
+
+
+def test_a_judge_that_answers_nothing_stops_the_run_and_is_asked_again(folder):
+    process = [
+        "trainer=tracerl_value",
+        "reward=process",
+        "judge.model.max_prompt_tokens=5",
+        "name=unanswered",
+    ]
+    with pytest.raises(RlxError, match="answered none"):
+        walk_through(compose([*BASE, *process]), folder)
+    assert [shard.parent.name for shard in sorted(folder.glob("unanswered/epochs/0001/*/0000"))] == [
+        "grade",
+        "sample",
+    ]
+
+
+def test_a_reward_model_with_too_short_a_context_is_refused(run):
+    small = run("model=smollm", "epochs=0", compare=False).run.final
+    config = json.loads((small / "config.json").read_text())
+    (small / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 64}))
+    with pytest.raises(RlxError, match="its context has 64"):
+        run("trainer=marlhf", setting("trainer.preferences.reward_model.path", small))

@@ -3,6 +3,7 @@
 import json
 import pickle
 import sys
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,6 +121,14 @@ def with_every_term(root, name, world):
     return metrics
 
 
+def is_freed(root, world, stage):
+    trainer = new_trainer(root / "untied", world, "float32", {"zero_stage": stage})
+    train(trainer, pickle.loads((root / "untied.pickle").read_bytes())[0][:4])
+    parameters = [weakref.ref(parameter) for parameter in trainer._network.parameters()]
+    trainer.close()
+    return not any(parameter() is not None for parameter in parameters)
+
+
 def failure(action, *arguments):
     try:
         action(*arguments)
@@ -172,6 +181,7 @@ def main(root):
     results["warm"] = imitate(root, "warm", world)
     results["pairs"] = learn_from_pairs(root, "pairs", world)
     results["terms"] = with_every_term(root, "terms", world)
+    results["freed"] = [is_freed(root, world, stage) for stage in (1, 2, 3)]
     results["failures"] = [
         failures(root, world, CASES[name][2]) for name in ("zero1", "zero2-offload", "zero3")
     ]

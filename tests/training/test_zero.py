@@ -158,3 +158,7 @@ def test_a_failure_on_one_rank_is_raised_on_all(run):
         for errors in result["failures"]:
             assert "non-finite gradient" in errors["gradient"]
             assert "Cannot write" in errors["write"]
+
+
+def test_a_closed_trainer_gives_its_memory_back_at_every_stage(run):
+    assert [result["freed"] for result in run[1]] == [[True] * 3] * 3

@@ -60,6 +60,11 @@ def _check_preferences(cfg: "Config", agents: int) -> None:
     require(cfg.team.joint == "aligned", "team.joint", cfg.team.joint, "aligned for preference training")
     tasks, shards = preferences.tasks, cfg.rollout.shards
     require(tasks is None or tasks >= shards, f"{key}.tasks", tasks, f"at least rollout.shards ({shards})")
+    if preferences.comparator == "history":
+        lag = cfg.rollout.staleness
+        require(
+            not lag, "rollout.staleness", lag, "0 with the history comparator, whose rivals must be older"
+        )
     if preferences.source == "dataset":
         fits = agents == 1 and cfg.trainer.method == "dpo"
         require(fits, f"{key}.source", "dataset", "rewards, except for one agent under trainer=dpo")
@@ -73,13 +78,13 @@ def _check_preferences(cfg: "Config", agents: int) -> None:
 def _check_judge(cfg: "Config") -> None:
     if cfg.reward.process.enabled:
         cfg.trainer.check_process_rewards(cfg.rollout.turns)
-    if cfg.uses_judge:
-        cfg.judge.check("judge")
-        # Generated weights make a fit judge only of generated weights.
-        if not (cfg.judge.url or cfg.judge.model.path or cfg.model.path is None):
-            raise RlxError(
-                "This run needs a judge. Set judge.model.path to a model, or judge.url to an endpoint."
-            )
+    # Even an unused one, since its settings are saved and must hold no key.
+    cfg.judge.check("judge")
+    # Generated weights make a fit judge only of generated weights.
+    if cfg.uses_judge and not (cfg.judge.url or cfg.judge.model.path or cfg.model.path is None):
+        raise RlxError(
+            "This run needs a judge. Set judge.model.path to a model, or judge.url to an endpoint."
+        )
 
 
 def idle_settings(cfg: "Config") -> list[str]:
@@ -88,6 +93,8 @@ def idle_settings(cfg: "Config") -> list[str]:
     idle = {
         "feedback.* and rollout.stop_above do nothing while rollout.turns=1.": cfg.rollout.turns == 1
         and (feedback != type(feedback)() or cfg.rollout.stop_above is not None),
+        "trainer.preferences.beta does nothing except under DPO.": cfg.trainer.method != "dpo"
+        and cfg.trainer.preferences.beta != type(cfg.trainer.preferences)().beta,
         "trainer.value.* does nothing without a value model.": not value.enabled and value != type(value)(),
         "judge.* does nothing without reward=process or feedback.mode=expert_edits.": not cfg.uses_judge
         and bool(cfg.judge.url or cfg.judge.model.path),

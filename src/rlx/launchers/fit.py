@@ -1,17 +1,22 @@
-"""Whether the data and the models that were fetched suit what a run is to do with them."""
+"""Whether the data, the models and the ranks suit what a run is to do with them."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
 from rlx.config.schema import Config
-from rlx.config.sources import JUDGE, VALUE, rival_role, sources
+from rlx.config.sources import JUDGE, REWARD_MODEL, VALUE, rival_role, sources
 from rlx.data.table import DataSummary, TaskTable
-from rlx.errors import RlxError
+from rlx.errors import RlxError, require
+from rlx.launchers.local import place_here
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.source import PinnedModel
 from rlx.models.tokenizer import require_same_vocabulary
 from rlx.serving.judge import check_judge
 from rlx.serving.sampler import check_engine
+
+# Tokens that name an agent, its prompt and its response to the reward model.
+_LABELS = 16
 
 
 def check_data(cfg: Config, data: DataSummary, tasks: Path) -> None:
@@ -55,8 +60,11 @@ def check_models(cfg: Config, pinned: Mapping[str, PinnedModel]) -> None:
             cfg.engine, agent.model.family, container=cfg.launcher.container, python=cfg.launcher.python
         )
         if own := folders.get(agent.name):
-            prompt = agent.model.max_prompt_tokens
-            read_checkpoint(own).require_room(prompt, cfg.longest_sequence(agent) - prompt)
+            checkpoint, prompt = read_checkpoint(own), agent.model.max_prompt_tokens
+            checkpoint.require_room(prompt, cfg.longest_sequence(agent) - prompt)
+            if checkpoint.adapter and (rank := cfg.trainer.lora.rank):
+                expected = f"{checkpoint.adapter.rank}, the rank of the adapters in {own}, or null"
+                require(rank == checkpoint.adapter.rank, "trainer.lora.rank", rank, expected)
         if rival := folders.get(rival_role(agent)):
             agent.decoding.check_family(
                 read_checkpoint(rival).family, f"the comparator's {agent.key}decoding"
@@ -65,3 +73,44 @@ def check_models(cfg: Config, pinned: Mapping[str, PinnedModel]) -> None:
             require_same_vocabulary(folders[agent.name], folders[VALUE])
     if cfg.uses_judge:
         check_judge(cfg.judge, folders.get(JUDGE))
+    if cfg.trainer.method == "rlhf" and (
+        reader := folders.get(REWARD_MODEL, folders.get(cfg.agents()[-1].name))
+    ):
+        _check_reward_model(cfg, reader)
+
+
+def _check_reward_model(cfg: Config, folder: Path) -> None:
+    context = read_checkpoint(folder).backbone_config.get("max_position_embeddings")
+    if (
+        context
+        and (longest := sum(cfg.longest_sequence(agent) + _LABELS for agent in cfg.agents())) > context
+    ):
+        raise RlxError(
+            f"The reward model reads every agent's prompt and response together, up to {longest} tokens, and "
+            f"its context has {context}. Lower model.max_prompt_tokens or decoding.max_new_tokens, or set "
+            "trainer.preferences.reward_model.path."
+        )
+
+
+def _sampling_shape(cfg: Config, launcher: str) -> tuple[int, int]:
+    """The nodes of a job that samples, and the ranks on each."""
+    if launcher == "local":
+        return 1, place_here(cfg.launcher).world_size
+    resources = cfg.resources("allocation" if launcher == "allocation" else "sample")
+    return resources.nodes or 1, resources.tasks_per_node or 1
+
+
+def sampling_lane(cfg: Config, launcher: str) -> int:
+    """The resident ranks that sample while the others train."""
+    return 0 if launcher == "slurm" else cfg.sampler_ranks(math.prod(_sampling_shape(cfg, launcher)))
+
+
+def check_ranks(cfg: Config, launcher: str) -> None:
+    """The ranks must divide into lanes, and each node's sampling ranks into vLLM's groups."""
+    (_, per_node), samplers = _sampling_shape(cfg, launcher), sampling_lane(cfg, launcher)
+    # The sampling lane is the last ranks: some whole nodes, and part of another.
+    counts = {per_node} if not samplers else {min(samplers, per_node), samplers % per_node}
+    size = cfg.engine.tensor_parallel
+    if any(agent.model.family == "autoregressive" for agent in cfg.agents()):
+        expected = f"a divisor of the sampling ranks on each node ({' and '.join(map(str, counts - {0}))})"
+        require(not any(count % size for count in counts), "engine.tensor_parallel", size, expected)

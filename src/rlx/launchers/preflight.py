@@ -20,8 +20,7 @@ from rlx.errors import RlxError
 from rlx.hub import is_hub_id
 from rlx.launchers import slurm
 from rlx.launchers.ending import is_active
-from rlx.launchers.fit import check_data, check_models
-from rlx.launchers.local import place_here
+from rlx.launchers.fit import check_data, check_models, check_ranks
 from rlx.launchers.sbatch import adopt_sbatch_variables
 from rlx.models.source import PinnedModel, pin_model
 from rlx.plan import plan
@@ -63,15 +62,6 @@ def choose_launcher(cfg: Config) -> str:
             f"launcher={kind} needs Slurm, and there is no sbatch on this machine. Use launcher=local."
         )
     return kind
-
-
-def has_lanes(cfg: Config, launcher: str) -> bool:
-    """Whether some resident ranks sample while the others train. Refuses an impossible split."""
-    if launcher == "local":
-        return cfg.sampler_ranks(place_here(cfg.launcher).world_size) > 0
-    resources = cfg.resources("allocation")
-    ranks = (resources.nodes or 1) * (resources.tasks_per_node or 1)
-    return launcher == "allocation" and cfg.sampler_ranks(ranks) > 0
 
 
 def check_settings(cfg: Config) -> None:
@@ -123,7 +113,7 @@ class Preflight:
                 if model.revision is None:
                     digests[source.key] = self._once(fingerprint, Path(model.folder))
         check_models(cfg, models)
-        has_lanes(cfg, launcher)
+        check_ranks(cfg, launcher)
 
         pins = Pins(
             identity=identity(cfg, digests),

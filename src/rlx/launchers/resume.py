@@ -15,6 +15,7 @@ from rlx.config.identity import identity
 from rlx.config.secrets import hide
 from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
+from rlx.launchers.fit import check_ranks
 from rlx.launchers.preflight import Request, check_against_directory, check_settings, choose_launcher
 from rlx.runs.directory import Run
 from rlx.tracking.store import choose_uri
@@ -22,6 +23,8 @@ from rlx.tracking.store import choose_uri
 log = logging.getLogger(__name__)
 
 _PINNED = ("model", "dataset", "reward", "trainer", "experiment", "name", "runs_dir")
+# The run keeps its own copy of what these name.
+_COPIED = ("reward.function", "reward.plus", "trainer.preferences.comparator_paths")
 
 
 def resume_request(run: Run, overrides: Sequence[str]) -> Request:
@@ -31,6 +34,7 @@ def resume_request(run: Run, overrides: Sequence[str]) -> Request:
     if cfg.tracking.uri:
         cfg.tracking.uri = choose_uri(cfg.tracking.uri)
     check_settings(cfg)
+    check_ranks(cfg, choose_launcher(cfg))
 
     pins = run.pins
     # A digest stands for a path only as long as the path is the one that was read.
@@ -56,7 +60,7 @@ def _parse(text: str) -> dict[str, Any]:
     except HydraException as error:
         raise RlxError(explain_hydra(error)) from error
     key = "launcher.kind" if override.key_or_group == "launcher" else override.key_or_group
-    if key in _PINNED or override.is_sweep_override() or override.is_delete():
+    if key in (*_PINNED, *_COPIED) or override.is_sweep_override() or override.is_delete():
         raise RlxError(f"A resume cannot take {hide(text)}. To change that, launch a new run.")
     value: Any = override.value()
     for part in reversed(key.split(".")):

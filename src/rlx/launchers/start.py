@@ -11,7 +11,8 @@ from rlx.config.secrets import HIDDEN
 from rlx.errors import RlxError
 from rlx.launchers import slurm
 from rlx.launchers.ending import clear_queue, complete, decide
-from rlx.launchers.preflight import Request, has_lanes
+from rlx.launchers.fit import sampling_lane
+from rlx.launchers.preflight import Request
 from rlx.launchers.sbatch import environment
 from rlx.launchers.window import extend
 from rlx.plan import Unit
@@ -81,7 +82,7 @@ def begin(request: Request, **details: Any) -> Launch:
     """Claim the run, and put its directory in a state to continue from."""
     if request.last and slurm.available():
         clear_queue(request.last)
-    details["lanes"] = has_lanes(request.cfg, request.launcher)
+    details["lanes"] = sampling_lane(request.cfg, request.launcher) > 0
     launch = Launch.claim(request.run, request.last, request.cfg, launcher=request.launcher, **details)
     if request.last:
         before, now = (each.record["code"]["digest"] for each in (request.last, launch))

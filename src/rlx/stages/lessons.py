@@ -12,6 +12,7 @@ from rlx.config.sources import VALUE
 from rlx.config.team import Agent
 from rlx.errors import RlxError
 from rlx.plan import Stage, Unit
+from rlx.runs.publish import discard
 from rlx.runs.totals import training_metrics
 from rlx.seeds import derive_seed
 from rlx.serving.sampler import uses_vllm
@@ -55,7 +56,7 @@ def _rewards(ctx: Context, stage: Stage) -> Lesson:
     cfg = ctx.cfg
     trajectories = material.graded(ctx, [need for need in stage.needs if need.shards])
     measured = training_metrics(trajectories, cfg)
-    _check_judge(measured)
+    _check_judge(ctx, stage, measured)
     if cfg.trainer.method == "rlhf":
         trajectories = rescored(ctx, stage, trajectories)
         if not trajectories:
@@ -166,13 +167,18 @@ def _reference(ctx: Context, agent: Agent) -> Scorer:
     return ctx.residents.frozen(f"reference of {agent.name}", ctx.model(0, agent), agent.model.dtype)
 
 
-def _check_judge(measured: Metrics) -> None:
+def _check_judge(ctx: Context, stage: Stage, measured: Metrics) -> None:
     if not (verdicts := measured.get("judge/verdicts")):
         return
     if measured["judge/unanswered"] == verdicts:
+        # Every rank has read them. With these gone, a resume asks again.
+        ctx.world.barrier()
+        for unit in (unit for need in stage.needs if need.kind == "judge" for unit in need.units):
+            discard(ctx.run.output(unit))
         raise RlxError(
-            "The judge answered none of this epoch's questions: they were too long for it, or it withheld "
-            "every reply. Raise judge.model.max_prompt_tokens, or check the endpoint."
+            "The judge answered none of this epoch's questions: it withheld every reply, or they were too "
+            "long for it. Check the endpoint and resume, or start a new run with a higher "
+            "judge.model.max_prompt_tokens."
         )
     if (unreadable := measured["judge/unreadable"]) > verdicts / 2:
         log.warning("%d of %d verdicts were unreadable, so outcomes took their place.", unreadable, verdicts)

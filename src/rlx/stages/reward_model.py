@@ -43,6 +43,7 @@ def reward_model(ctx: Context, units: Sequence[Unit]) -> None:
     (metrics,) = carry_out(ctx, unit, {"": trainer}, [update], saved)
     with publishing(ctx.run.reward_weights(epoch), inputs, ctx.world) as draft:
         write_weights({"": trainer}, draft)
+    trainer.close()
     if ctx.world.leads:
         with ctx.publishing(unit) as draft:
             write_json(draft / METRICS, {f"reward_model/{key}": value for key, value in metrics.items()})

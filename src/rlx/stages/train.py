@@ -47,6 +47,9 @@ def train(ctx: Context, units: Sequence[Unit]) -> None:
     with_state = epoch > 0 and (bool(saved) or epoch % ctx.state_every == 0 or epoch == cfg.epochs)
     if epoch:
         residents.hold_learners(epoch, learners)
+    else:
+        for trainer in learners.values():
+            trainer.close()
     if with_state:
         residents.save_state()
     if ctx.world.leads:

@@ -37,6 +37,9 @@ class Engine(Protocol):
     def create_state(self, steps: int) -> None:
         """Give a new optimiser zero moments for `set_state` to fill, as if it had taken `steps` steps."""
 
+    def close(self) -> None:
+        """Undo whatever would keep the network in memory."""
+
 
 def trainable(network: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
@@ -108,3 +111,6 @@ class PlainEngine:
         for master in self._masters.values():
             moments = {key: torch.zeros_like(master) for key in MOMENTS}
             self._optimizer.state[master] = {"step": master.new_tensor(steps), **moments}
+
+    def close(self) -> None:
+        """Nothing outside it refers to the network."""

@@ -1,5 +1,6 @@
 """The one trainer: a model and its optimiser, on any number of ranks."""
 
+import gc
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -91,6 +92,12 @@ class Trainer(Scorer):
         require_finite("gradient", math.isfinite(norm))
         self._steps_taken += 1
         return total, norm
+
+    def close(self) -> None:
+        """Give back the memory of the model and its optimiser. The trainer is of no further use."""
+        self._engine.close()
+        del self._engine, self._forward, self._network, self._writer
+        gc.collect()
 
     def save_weights(self, folder: Path) -> None:
         """Adapters alone, or whole weights in the layout that the model came in. In the compute dtype."""

@@ -110,6 +110,10 @@ class ZeroEngine:
         for state in self._optimizer.state.values():
             state["step"].fill_(steps)
 
+    def close(self) -> None:
+        # Its hooks tie the parameters to the optimiser where the garbage collector cannot see.
+        self._engine.destroy()
+
 
 def _settings(network: nn.Module, cfg: TrainerConfig) -> dict[str, Any]:
     # Buckets are allocated whole, however small the model.
