@@ -16,6 +16,8 @@ from rlx.models.attention import FALL_BACK
 SQUARE = 128
 # The kernel's smallest head.
 _HEAD_SIZE = 16
+# Each shape of model is compiled with and without a gradient, and a team can pass torch's limit of eight.
+_VARIANTS = 64
 
 
 class FlexAttention:
@@ -35,7 +37,8 @@ class FlexAttention:
             for states in (query, key, value)
         )
         try:
-            output = _kernel()(q, k, v, block_mask=self.mask, scale=scale, enable_gqa=True)
+            with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+                output = _kernel()(q, k, v, block_mask=self.mask, scale=scale, enable_gqa=True)
         except torch._dynamo.exc.TorchDynamoException as error:
             raise RlxError(
                 f"FlexAttention did not compile. It needs Triton and a C compiler: {error}\n{FALL_BACK}"
