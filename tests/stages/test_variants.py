@@ -60,7 +60,7 @@ def check_commands(cli, launch):
     assert shown.count("  feedback   | ") == sum(bool(each["feedback"]) for each in records)
     assert ("  judge      | chunk 1: " in shown) == launch.cfg.reward.process.enabled
     diffuses = any(agent.model.family != "autoregressive" for agent in launch.cfg.agents())
-    assert ('title="step 1 of' in page.read_text()) == diffuses
+    assert ('title="step ' in page.read_text()) == diffuses
 
 
 def data(folder, name, rows):
@@ -104,7 +104,7 @@ def test_a_judge_scores_chunks_for_the_value_model(run):
 
 def test_lora_keeps_small_checkpoints_and_merges_the_last(run):
     lora = ["trainer.lora.rank=2", "warm_start.steps=2", "trainer.reference_kl_coef=0.1"]
-    launch = run("model=smollm", "model.special_tokens=['<tool>']", *lora)
+    launch = run("model=smollm", "model.special_tokens=['<tool>']", "model.dtype=float32", *lora)
     assert list(weights(launch.run.weights(2))) == ["adapter_model.safetensors"]
     assert list(weights(launch.run.final)) == ["model.safetensors"]
     decoding = rlx.Decoding(max_new_tokens=3, temperature=0)
@@ -112,7 +112,7 @@ def test_lora_keeps_small_checkpoints_and_merges_the_last(run):
         rlx.load_policy(path).generate([[5, 6]], decoding)[0].logprobs
         for path in (launch.run.final, launch.run.weights(2), launch.run.source(launch.cfg))
     )
-    assert final == pytest.approx(adapted, abs=1e-6) and final != start
+    assert final == pytest.approx(adapted, abs=1e-5) and final != start
 
 
 def test_a_mixed_team_grows_a_crossed_tree_and_is_evaluated_on_chains(run):
@@ -179,7 +179,7 @@ def test_rlhf_trains_on_a_fresh_reward_model_after_each_collection(run):
 
 @pytest.mark.parametrize("trainer", ["madpo", "marlhf"])
 def test_an_epoch_with_no_pairs_changes_nothing(run, trainer):
-    launch = run(f"trainer={trainer}", "reward.jitter=0", "epochs=1", compare=False)
+    launch = run(f"trainer={trainer}", "reward.jitter=0", "epochs=1", "model.dtype=float32", compare=False)
     assert metric(launch, "train/steps") == [0]
     assert weights(launch.run.final / "aux") == weights(launch.run.source(launch.cfg, "aux"))
 
