@@ -28,9 +28,11 @@ arms:
     - dataset.toy.digits=6
     - reward.function=benchmarks/learning/rewards.py:make_nine
     - decoding={max_new_tokens:1,temperature:1.0}
+    # One token for each label, which leaves the reward model a third as much to read.
+    - model.special_tokens=['[low prompt]','[low response]','[high prompt]','[high response]']
     - rollout.tasks=16
-    - trainer.lr=5e-4
+    - trainer.lr=3e-4
     - trainer.preferences={tasks:256,candidates:16,pairs_per_task:8}
-    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:3}
+    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:4}
     - epochs=12
     - eval.every=3
