@@ -6,7 +6,6 @@ def both_halves(prompt, completion, prompt_ids, completion_ids, team, low, high,
     return float([member["completion"] for member in team] == [low, high])
 
 
-def make_nine(prompt, completion, prompt_ids, completion_ids, team, **row):
-    """Each agent writes one digit, and they must add up to nine. No digit is right by itself."""
-    digits = [member["completion"] for member in team]
-    return float(digits in [[str(digit), str(9 - digit)] for digit in range(10)])
+def far_apart(prompt, completion, prompt_ids, completion_ids, team, **row):
+    """Each agent writes one digit, and the second must exceed the first by eight or more."""
+    return float([member["completion"] for member in team] in (["0", "8"], ["0", "9"], ["1", "9"]))

@@ -22,17 +22,17 @@ arms:
     - trainer.preferences={tasks:512,candidates:8,pairs_per_task:2,beta:1.0}
     - epochs=4
     - eval.every=1
-  Nine, MARLHF:
+  Apart, MARLHF:
     - trainer=marlhf
     # Six digits and = leave one place in the diffusion agent's block.
     - dataset.toy.digits=6
-    - reward.function=benchmarks/learning/rewards.py:make_nine
+    - reward.function=benchmarks/learning/rewards.py:far_apart
     - decoding={max_new_tokens:1,temperature:1.0}
-    # One token for each label, which leaves the reward model a third as much to read.
-    - model.special_tokens=['[low prompt]','[low response]','[high prompt]','[high response]']
     - rollout.tasks=16
     - trainer.lr=3e-4
+    # Without this, the first agent drifts to where the reward model has seen nothing.
+    - trainer.reference_kl_coef=0.5
     - trainer.preferences={tasks:256,candidates:16,pairs_per_task:8}
-    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:4}
+    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:2}
     - epochs=12
     - eval.every=3
