@@ -22,7 +22,7 @@ arms:
     - trainer.preferences={tasks:512,candidates:8,pairs_per_task:2,beta:1.0}
     - epochs=4
     - eval.every=1
-  Apart, MARLHF:
+  Apart, MARLHF refitted:
     - trainer=marlhf
     # Six digits and = leave one place in the diffusion agent's block.
     - dataset.toy.digits=6
@@ -32,7 +32,21 @@ arms:
     - trainer.lr=3e-4
     # Without this, the first agent drifts to where the reward model has seen nothing.
     - trainer.reference_kl_coef=0.5
+    - trainer.preferences={tasks:128,candidates:16,pairs_per_task:8,every:4,replay:all_history}
+    - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:2}
+    - epochs=12
+    - eval.every=3
+  Apart, MARLHF fitted once:
+    - trainer=marlhf
+    - dataset.toy.digits=6
+    - reward.function=benchmarks/learning/rewards.py:far_apart
+    - decoding={max_new_tokens:1,temperature:1.0}
+    - rollout.tasks=16
+    - trainer.lr=3e-4
+    - trainer.reference_kl_coef=0.5
     - trainer.preferences={tasks:256,candidates:16,pairs_per_task:8}
     - trainer.preferences.reward_model={lr:2e-3,batch_size:16,passes:2}
     - epochs=12
     - eval.every=3
+# It shows what refitting is for.
+controls: ["Apart, MARLHF fitted once"]

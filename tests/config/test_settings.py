@@ -14,7 +14,12 @@ from rlx.errors import RlxError
 from rlx.launchers.preflight import check_settings
 from rlx.plan import plan
 
-NEEDS = {"dataset=custom": ["dataset.path=mine.csv"], "reward=python": ["reward.function=mine.py:score"]}
+NEEDS = {
+    "dataset=custom": ["dataset.path=mine.csv"],
+    "model=causal": ["model.path=mine"],
+    "reward=python": ["reward.function=mine.py:score"],
+    "reward=process": ["trainer=tracerl_value", "judge.model.path=mine"],
+}
 CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml"))
 
 

@@ -23,7 +23,9 @@ _TEXT_FORMULA = re.compile(r'="([^"]*)"')
 def delimited_rows(
     text: Text, cfg: DatasetConfig, columns: Columns, limit: RowLimit
 ) -> Iterator[tuple[str, Row]]:
-    csv.field_size_limit(max(csv.field_size_limit(), limit.characters + 1))
+    # Our own limit must strike first, though it does not count the lines read while looking for the header.
+    longest = 2 * limit.characters + _LINES_SEARCHED_FOR_HEADER * _LONGEST_HEADER
+    csv.field_size_limit(max(csv.field_size_limit(), longest))
     lines = _Lines(text, limit)
     top = []
     for line in islice(lines, _LINES_SEARCHED_FOR_HEADER):

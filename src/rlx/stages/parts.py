@@ -59,7 +59,8 @@ def work_in_parts(
         else:
             _publish(ctx, part.unit, trajectories)
         where = part.folder.relative_to(ctx.run.path) if part.folder else part.unit.path
-        log.info("Wrote %d trajectories to %s.", len(trajectories), where)
+        done = "Sampled" if stage.kind == "sample" else "Judged"
+        log.info("%s %d completions into %s.", done, len(trajectories), where)
         if ctx.warned():
             break
     if world.any(bool(mine)):

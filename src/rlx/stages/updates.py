@@ -51,5 +51,5 @@ def _stop(ctx: Context, unit: Unit, learners: Learners, older: Path | None, plac
     if ctx.world.leads:
         for folder in ctx.run.saved_parts(unit)[:-1]:
             discard(folder)
-    log.info("Saved the progress of %s.", unit.stage)
+    log.info("Saved progress in %s.", unit.stage)
     raise Interrupted
