@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,9 @@ os.environ.update(
 )
 for name in ("MLFLOW_TRACKING_URI", "RLX_CONFIG_DIR"):
     os.environ.pop(name, None)
+
+# A shell starts background commands with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
