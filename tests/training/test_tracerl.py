@@ -97,7 +97,14 @@ def test_the_gap_is_rounding_whatever_the_rows_unless_a_cache_is_stale(folder, f
         return last.metrics["logprob_gap"]
 
     exact, policy = graded(folder, [[1, 0]]), load_policy(folder)
-    assert 0 < gap(exact, DECODING) < 1e-5
+    assert gap(exact, DECODING) < 1e-5
+    # On some CPUs that gap is exactly 0, as it would be if nothing were compared.
+    nudged = [
+        replace(each, completion=replace(done, logprobs=[logprob - 5e-5 for logprob in done.logprobs]))
+        for each in exact
+        for done in [each.completion]
+    ]
+    assert gap(nudged, DECODING) == pytest.approx(5e-5, abs=1e-5)
     cached = replace(DECODING, use_cache=True, horizon=0)
     completions = policy.generate([each.prompt_ids for each in exact], cached)
     stale = gap(
