@@ -67,22 +67,32 @@ def tracerl(bench: Bench) -> Iterator[str]:
     if torch.cuda.is_available():
         # As rlx does there.
         stock.activation_checkpointing_enable({"use_reentrant": False})
-    sides = partial(_plain_update, stock, trainer, size.rows_at_once), partial(update, trainer)
+
+    def ours(rows: int, trajectories: Sequence[Trajectory]) -> None:
+        """With as many tokens in a pass as that many of the baseline's rows have."""
+        trainer.cfg.memory.micro_batch_tokens = size.tokens_at_once * rows // size.rows_at_once
+        update(trainer, trajectories)
+
+    passes = {"full": size.rows_at_once, "quarter": size.rows_at_once // 4}
+    theirs = partial(_plain_update, stock, trainer)
+    sides = [partial(side, rows) for rows in passes.values() for side in (theirs, ours)]
 
     # Prompts are whole blocks, where upstream's grid and rlx's agree.
     few = graded(random_prompts([8, 12], GROUP), spread((4, 8), 2 * GROUP, BLOCK))
-    expected, found = (gradient_of(partial(side, few)) for side in sides)
-    require_close("gradient", relative_error(found, expected), 1e-4 if size.dtype == "float32" else 0.1)
+    expected, *others = (gradient_of(partial(side, few)) for side in sides)
+    for found in others:
+        require_close("gradient", relative_error(found, expected), 1e-4 if size.dtype == "float32" else 0.1)
 
     prompts = random_prompts(spread(size.prompts, size.trained_groups, BLOCK), GROUP)
     trajectories = graded(prompts, spread(size.responses, len(prompts), BLOCK))
-    theirs, ours = alternate(bench.rounds, *(partial(side, trajectories) for side in sides))
-    yield speed_up(theirs, ours)
-    slow, fast = median(theirs), median(ours)
-    yield f"peak memory {fast.peak_gb:.2f} GB against {slow.peak_gb:.2f} GB"
+    costs = alternate(bench.rounds, *(partial(side, trajectories) for side in sides))
     gradient_gb = 4 * sum(each.numel() for each in stock.parameters()) / 1e9
-    fast_gb, slow_gb = fast.working_gb - gradient_gb, slow.working_gb - gradient_gb
-    yield f"without weights, gradient and Adam's state {fast_gb:.2f} GB against {slow_gb:.2f} GB"
+    for name, slow_costs, fast_costs in zip(passes, costs[::2], costs[1::2], strict=True):
+        slow, fast = median(slow_costs), median(fast_costs)
+        fast_gb, slow_gb = fast.working_gb - gradient_gb, slow.working_gb - gradient_gb
+        yield f"{name} passes: {speed_up(slow_costs, fast_costs)}"
+        yield f"  peak memory {fast.peak_gb:.2f} GB against {slow.peak_gb:.2f} GB"
+        yield f"  without weights, gradient and Adam's state {fast_gb:.2f} GB against {slow_gb:.2f} GB"
 
 
 def _plain_update(
