@@ -60,7 +60,8 @@ def grpo(bench: Bench) -> Iterator[str]:
                 theirs.append(Cost(clock() - self.start, 0, 0))
                 ours.append(cost_of(run.next_epoch))
 
-        written = _run_trl(bench, run, groups, size.epoch_tokens, bench.rounds, [TakeTurns()])
+        longest = run.ctx.cfg.decoding.max_new_tokens
+        written = _run_trl(bench, run, groups, longest, bench.rounds, [TakeTurns()])
         yield speed_up(theirs, ours)
         own = [len(each.completion.tokens) for n in range(bench.rounds) for each in run.trajectories(n + 2)]
         yield f"mean response {fmean(own):.0f} tokens against {fmean(map(len, written)):.0f}"
