@@ -62,7 +62,7 @@ def relative_error(found: Tensor, expected: Tensor) -> float:
 
 def tracerl(bench: Bench) -> Iterator[str]:
     size = bench.size
-    trainer = make_trainer(bench, size.tokens_at_once)
+    trainer = make_trainer(bench)
     stock = stock_model(trainer._network).train()
     if torch.cuda.is_available():
         # As rlx does there.
