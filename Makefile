@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run bench test setup lint
+.PHONY: docs run bench test quick gpu-check setup lint
 
 run: $(INSTALLED)
 	$(BIN)/python launch.py experiment=quickstart
@@ -10,13 +10,23 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses=3 --dist=loadgroup $(ARGS)
 
+quick: lint
+	$(BIN)/python -m pytest --quick --numprocesses=auto --maxprocesses=4 --dist=loadgroup -q -rfE $(ARGS)
+
+gpu-check: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
 
 setup: $(INSTALLED)
 
@@ -24,6 +34,6 @@ setup: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt torch
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench]'
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev,bench,gym]'
 	$(BIN)/python -m compileall -q src
 	touch $@

@@ -70,14 +70,18 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_args()
     print("| Round | Staleness | Epoch, s | Idle | Sample, s | Train, s | Mean length |\n" + "|--:" * 7 + "|")
-    ratios = []
+    ratios: list[float] = []
+    overheads: list[float] = []
     for number in range(1, options.rounds + 1):
         sides = [measure([*options.overrides, f"rollout.staleness={staleness}"]) for staleness in (0, 1)]
         for staleness, side in enumerate(sides):
             row = "{epoch_s:.2f} | {idle:.0%} | {sample_s:.2f} | {train_s:.2f} | {length:.0f}".format(**side)
             print(f"| {number} | {staleness} | {row} |", flush=True)
         ratios.append(sides[0]["epoch_s"] / sides[1]["epoch_s"])
-    print(f"\nSpeed-up: {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
+        overheads.append(sides[1]["epoch_s"] / max(sides[0]["sample_s"], sides[0]["train_s"]))
+    print()
+    for name, found in (("Speed-up", ratios), ("Epoch over the synchronous run's slower stage", overheads)):
+        print(f"{name}: {statistics.median(found):.2f}x ({min(found):.2f} to {max(found):.2f})")
 
 
 if __name__ == "__main__":

@@ -8,18 +8,20 @@ reads the untrained weights without the autoregressive shift, as SDAR would.
 
 import argparse
 import random
+from dataclasses import fields
 from pathlib import Path
 
 from rlx import Completion, Decoding
+from rlx.algorithms.random_order import fill_last_block, random_steps
+from rlx.algorithms.replay import replayed
 from rlx.data.table import TaskTable
+from rlx.models.checkpoint import Checkpoint
 from rlx.models.config import Instructions, PromptConfig
-from rlx.models.families import BlockDiffusion
+from rlx.models.families.block_diffusion import BlockDiffusion
 from rlx.models.prompts import encode_prompt, encode_solution
 from rlx.models.tokenizer import load_tokenizer
-from rlx.models.traces import Replay
 from rlx.runs.directory import Run
 from rlx.training.config import TrainerConfig
-from rlx.training.reveal import fill_last_block, random_steps
 from rlx.training.scorer import Scorer
 from rlx.world import World
 
@@ -28,21 +30,26 @@ PROMPT = PromptConfig(format="chatml", instructions=Instructions(math="{question
 SOLUTIONS = 4
 
 
+class Unshifted(Checkpoint):
+    family = BlockDiffusion()
+
+
 def held_out_loss(weights: Path, tasks: TaskTable, shifted: bool) -> float:
     scorer, tokenizer = Scorer(weights, TrainerConfig(), World(), "auto"), load_tokenizer(weights)
-    mask_id, stop_ids = scorer.checkpoint.mask_id, scorer.checkpoint.own_stop_ids
-    assert mask_id is not None
+    stop_ids = scorer.checkpoint.own_stop_ids
     if not shifted:
         # No setting offers this.
-        scorer._family = BlockDiffusion(mask_id, frozenset(stop_ids))
+        scorer.checkpoint = Unshifted(
+            **{each.name: getattr(scorer.checkpoint, each.name) for each in fields(Checkpoint)}
+        )
     rng, pairs = random.Random(0), []
     for task in sorted(tasks, key=lambda task: len(task.solution or ""))[:SOLUTIONS]:
         prompt = encode_prompt(tokenizer, PROMPT, task)
         solution = encode_solution(tokenizer, task, stop_ids[0])
-        tokens = fill_last_block("block_diffusion", prompt, solution, DECODING.block_size)
-        steps = random_steps("block_diffusion", len(tokens), DECODING.block_size, rng)
+        tokens = fill_last_block(BlockDiffusion(), prompt, solution, DECODING.block_size)
+        steps = random_steps(BlockDiffusion(), len(tokens), DECODING.block_size, rng)
         pairs.append((prompt, Completion(tokens=tokens, step_map=steps)))
-    found = scorer.logprobs(scorer.measure(pairs, DECODING, Replay()), DECODING).values()
+    found = scorer.score(replayed(scorer, pairs, DECODING), DECODING).values()
     return -sum(float(part.sum()) for part in found) / sum(map(len, found))
 
 

@@ -6,6 +6,7 @@ defaults:
   - reward: auto
   - dataset: mbpp
   - optional dataset@eval.dataset: null
+  - environment: none
   - model: sdar
   - site_settings
   - launcher: null
@@ -21,6 +22,8 @@ hydra:
     dir: .
   sweep:
     dir: ${rlx.sweep_dir:${runs_dir},${now:%Y%m%d-%H%M%S-%f}}
+  callbacks:
+    rlx: {_target_: rlx.cli.hydra_guard.Guard}
   job:
     name: rlx
   help:

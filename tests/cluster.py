@@ -1,6 +1,7 @@
 """A real Slurm of the tests' own. They never submit to the machine's cluster, if it has one."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -8,7 +9,7 @@ import tempfile
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from harness import call, rlx, status, until
+from harness import call, rlx, stage, status, until
 from needs import ROOT, need
 
 SCRIPT = ROOT / ".ci/slurm-cluster"
@@ -93,6 +94,14 @@ def logged(run, job_id, text, times=1):
         )
 
     until(found, f"{text!r} in the log of job {job_id}")
+
+
+def heavy_imports(run, name, epoch):
+    """The large libraries that a stage's job imported, in a run with PYTHONPROFILEIMPORTTIME set."""
+    heavy = {"torch", "transformers", "deepspeed", "mlflow", "pandas", "datasets", "scipy", "sklearn", "peft"}
+    logs = Path(run).glob(f"launches/*/logs/{stage(run, name, epoch)['job_id']}_*log.out")
+    # By their submodules, since the report also lists imports that failed.
+    return heavy & set(re.findall(r"(?m)^import time:.*\| +(\w+)\.", "".join(map(Path.read_text, logs))))
 
 
 def shims(folder, **scripts):

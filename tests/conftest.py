@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -23,6 +24,27 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+# What `make quick` runs: tests that need no cluster, subprocess or whole run.
+QUICK = [
+    "tests/test_plan.py",
+    "tests/test_tree.py",
+    "tests/config/test_combinations.py",
+    "tests/config/test_handwritten.py",
+    "tests/data/test_pairs.py",
+    "tests/data/test_tasks.py",
+    "tests/models/test_full_attention.py",
+    "tests/models/test_policy.py",
+    "tests/rewards/test_maths.py",
+    "tests/sampling/test_*.py",
+    "tests/training/test_advantages.py",
+    "tests/training/test_formulas.py",
+    "tests/training/test_masking.py",
+    "tests/training/test_objectives.py",
+    "tests/training/test_plugins.py",
+    "tests/training/test_tracerl.py",
+    "tests/training/test_trial.py",
+]
 
 
 class Commands:
@@ -56,3 +78,20 @@ def cli(capsys, monkeypatch):
     level = log.level
     yield Commands(capsys)
     log.setLevel(level)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="only what needs no cluster, subprocess or whole run"
+    )
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.suffix == ".py":
+        return not any(collection_path.match(pattern) for pattern in QUICK) or None
+    return None
+
+
+def pytest_collection_finish():
+    # Every trainer that closes collects garbage, and would walk all the imported libraries each time.
+    gc.freeze()

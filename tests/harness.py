@@ -33,7 +33,9 @@ def reward(prompt, completion, prompt_ids, completion_ids, **row):
 
 def gated_reward(folder):
     (folder / "gate.py").write_text(GATED_REWARD)
-    return "reward=python", setting("reward.function", f"{folder}/gate.py:reward"), "reward.deadline=900"
+    function = setting("reward.function", f"{folder}/gate.py:reward")
+    # The gate is for jobs, not for the launch's own trial.
+    return "reward=python", function, "reward.deadline=900", "reward.trial_rows=0"
 
 
 def setting(key, value):
@@ -93,7 +95,9 @@ def weights(folder):
 
 
 def output_ids(run, pattern="epochs/*/*/**/_manifest.json"):
-    return {file: json.loads(file.read_text())["id"] for file in Path(run).glob(pattern)}
+    # A draft's manifest may be half written.
+    published = (file for file in Path(run).glob(pattern) if not file.parent.name.endswith(".draft"))
+    return {file: json.loads(file.read_text())["id"] for file in published}
 
 
 def processes_in(folder):

@@ -2,15 +2,20 @@
 
 import contextlib
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 from harness import weights
 
 from rlx.launchers.preflight import Preflight, check_settings
 from rlx.launchers.start import begin, create_runs
+from rlx.plan import Stage
+from rlx.runs.advantages import advantage_key, read_advantages
 from rlx.runs.checkpoints import prune, publish_final
 from rlx.runs.metrics import reports
 from rlx.runs.shards import read_shard
-from rlx.stages.context import Context, Interrupted
+from rlx.stages.protocol import Interrupted
+from rlx.stages.runner import StageRunner
 from rlx.stages.walk import walk
 
 
@@ -20,12 +25,16 @@ def start(cfg, runs_dir):
     cfg.runs_dir = str(runs_dir)
     shutil.rmtree(scratch := runs_dir / ".scratch", ignore_errors=True)
     request = Preflight(scratch).request(cfg)
-    create_runs([request], "sweep")
-    return request.last if request.finished else begin(request)
+    # MLflow is told nothing here, and making its store takes longer than a small run.
+    with mock.patch("rlx.launchers.start.create_store"):
+        create_runs([request], "sweep")
+    # No rank will import the launch's copy of the code, whose hundreds of files are slow to sync.
+    with mock.patch("rlx.runs.launch.copy_code"):
+        return request.last if request.finished else begin(request)
 
 
 def context(launch, **options):
-    return Context(
+    return StageRunner(
         launch.run, launch.cfg, launch.graph, state_every=launch.cfg.checkpoint.every, cpus=1, **options
     )
 
@@ -61,3 +70,12 @@ def trajectories(launch, epoch, stage):
     return [
         item for shard in sorted(launch.run.epoch(epoch).glob(f"{stage}/*")) for item in read_shard(shard)
     ]
+
+
+def with_advantages(launch, epoch):
+    """The epoch's graded trajectories, each with the advantage that was stored for it."""
+    stored, found = (
+        read_advantages(launch.run, launch.cfg, Stage("train", epoch)),
+        trajectories(launch, epoch, "grade"),
+    )
+    return [replace(item, advantage=stored.get(advantage_key(item))) for item in found]

@@ -1,28 +1,31 @@
+"""The rules of the source's structure that `lint-imports` cannot hold."""
+
 import ast
 import re
+from configparser import ConfigParser
 
 from needs import ROOT
 
-PACKAGE = ROOT / "src/rlx"
+
+def test_the_architecture_page_lists_the_layers_that_are_checked():
+    contracts = ConfigParser()
+    contracts.read(ROOT / ".importlinter")
+    layers = contracts["importlinter:contract:layers"]["layers"].strip().splitlines()
+    page = (ROOT / "docs/architecture.md").read_text()
+    rows = page.partition("| In `src/rlx` | Job |")[2].split("\n\n")[0].strip().splitlines()[1:]
+    assert [re.findall(r"`(\w+)", row.split("|")[1]) for row in rows] == [
+        re.findall(r"\w+", layer) for layer in layers
+    ]
 
 
-def test_imports_point_down_the_table_in_the_architecture_page():
-    table = (
-        (ROOT / "docs/architecture.md").read_text().partition("| In `src/rlx` | Job |")[2].split("\n\n")[0]
-    )
-    rows = [re.findall(r"`(\w+)", line.split("|")[1]) for line in table.strip().splitlines()[1:]]
-    # Single files that it does not name belong to its last row.
-    level = dict.fromkeys((file.stem for file in PACKAGE.glob("*.py")), len(rows) - 1)
-    level |= {name: number for number, row in enumerate(rows) for name in row}
-    upward = []
-    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            modules = [node.module] if isinstance(node, ast.ImportFrom) else []
-            modules += [each.name for each in node.names] if isinstance(node, ast.Import) else []
-            upward += [
-                (str(file.relative_to(PACKAGE)), module)
-                for module in modules
-                if module and module.startswith("rlx.") and level[module.split(".")[1]] < level[own]
-            ]
-    assert upward == []
+def test_only_the_models_package_names_a_family():
+    package = ROOT / "src/rlx"
+    naming = {
+        str(file.relative_to(package))
+        for file in set(package.rglob("*.py")) - set(package.glob("models/**/*.py"))
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Constant)
+        and node.value in ("autoregressive", "block_diffusion", "full_attention")
+    }
+    # Its public `check_family` takes a family's name.
+    assert naming == {"sampling/decoding.py"}

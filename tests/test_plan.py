@@ -3,9 +3,9 @@ from hypothesis import strategies as st
 
 from rlx.config.convert import from_values
 from rlx.launchers.window import count_queueing, next_window
-from rlx.plan import Stage, Unit, plan
+from rlx.plan import Graph, Stage, Unit, plan
 from rlx.stages.tasks import draw
-from rlx.training.batching import split_evenly
+from rlx.tree import split_evenly
 
 
 def graph(epochs, every=2, warm_start=0, shards=2):
@@ -44,11 +44,18 @@ def test_evaluation_comes_first_last_and_every_so_often():
     assert [stage.name for stage in graph(epochs=0).stages] == ["prepare", "eval_sample", "eval_grade"]
 
 
-def test_only_work_that_something_waits_for_is_pending():
+def test_an_output_whose_readers_have_finished_is_not_made_again():
     done = {"prepare", "epochs/0000/eval_grade/0000", "epochs/0000/eval_grade/0001", "epochs/0001/train"}
     done |= {"epochs/0002/grade/0000"}
     left = [unit.path for unit in graph(epochs=2).pending(lambda unit: unit.path in done)]
     assert left[:3] == ["epochs/0002/sample/0001", "epochs/0002/grade/0001", "epochs/0002/train"]
+
+
+def test_a_stage_that_nothing_waits_for_still_runs():
+    stages = graph(epochs=1).stages
+    extra = Stage("merge", 1, needs=(next(stage for stage in stages if stage.name == "sample"),))
+    published = {unit for stage in stages for unit in stage.units}
+    assert Graph([*stages, extra]).pending(published.__contains__) == extra.units
 
 
 def test_a_long_run_plans_without_recursion():

@@ -70,7 +70,31 @@ ITERATIVE = CODERS | {
 }
 MADPO = {"trainer.method": "dpo", "trainer.preferences.beta": 0.1, "trainer.preferences.reference": False}
 
+D1 = {
+    "model.architecture": "llada",
+    "dataset.name": "countdown",
+    "decoding.max_new_tokens": 256,
+    "decoding.steps_per_block": 16,
+    "decoding.use_cache": False,
+    "trainer.lora.rank": 128,
+    "trainer.lr": 3e-6,
+    "trainer.max_grad_norm": 0.2,
+    "rollout.group_size": 6,
+}
+
 PUBLISHED = {
+    "d1": D1,
+    "diffu_grpo": D1 | {"trainer.passes": 8, "trainer.clip": 0.5, "trainer.reference_kl_coef": 0.04},
+    "wd1": D1 | {"trainer.loss": "wd1", "trainer.passes": 12, "rollout.tasks": 8},
+    "spg": D1 | {"trainer.loss": "spg", "trainer.passes": 4, "epochs": 1500},
+    "espo": D1 | {"trainer.loss": "espo", "trainer.clip": 0, "trainer.reference_kl_coef": 3e-3},
+    "gdpo": D1 | {"trainer.loss": "gdpo", "trainer.lr": 3e-7, "trainer.passes": 12},
+    "agrpo": {"trainer.masking": "agrpo", "dataset.name": "gsm8k", "decoding.target": "random"},
+    "justgrpo": {"trainer.masking": "justgrpo", "decoding.block_size": 1, "epochs": 125},
+    "ebpo": {"trainer.loss": "ebpo", "model.architecture": "sdar", "trainer.lr": 5e-7},
+    "vrpo": {"trainer.masking": "vrpo", "trainer.preferences.beta": 0.2, "trainer.lr": 5e-7},
+    "cispo": {"trainer.loss": "cispo", "trainer.average_over": "tokens", "epochs": 80},
+    "distill": {"trainer.loss": "distill", "trainer.drop_constant_groups": False, "epochs": 80},
     "trado": TRADO | {"trainer.value.enabled": False},
     "dream": CANVAS | {"model.architecture": "Dream", "decoding.max_new_tokens": 1600, "trainer.post_num": 0},
     "llada": CANVAS | {"model.architecture": "llada", "decoding.max_new_tokens": 512, "trainer.post_num": 4},
@@ -117,7 +141,7 @@ def test_a_recipe_plans_to_its_last_evaluation_with_the_published_values(name):
 
 
 def test_every_published_set_up_has_a_file_and_a_line_in_the_docs():
-    page = (ROOT / "docs/recipes.md").read_text()
+    page = (ROOT / "docs/recipes.md").read_text().replace("`experiment=", "`")
     assert [name for name in PUBLISHED if name not in NAMES or f"`{name}`" not in page] == []
 
 

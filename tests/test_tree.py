@@ -39,7 +39,9 @@ def test_aligned_actions_pair_equal_indices_and_are_numbered_by_node():
         for agent in (0, 1)
         for sample in range(3)
     ]
-    actions = [[(part.joint, part.agent, part.sample) for part in action] for action in join(sampled, False)]
+    actions = [
+        [(part.joint, part.agent, part.sample) for part in action] for action in join(sampled, "aligned")
+    ]
     assert actions == [[(joint, 0, joint % 3), (joint, 1, joint % 3)] for joint in (0, 1, 2, 6, 7, 8)]
 
 

@@ -74,7 +74,7 @@ def print_table(study: Study, results: dict[str, list[Curves]], seeds: list[int]
                 print(f"| {arm} | {label} |", *(f"{a:.1f} → {b:.1f} |" for a, b in [*pairs, means]))
 
 
-def draw(study: Study, results: dict[str, list[Curves]], file: Path) -> None:
+def draw(study: Study, results: dict[str, list[Curves]], file: Path, *, zoom: bool = False) -> None:
     """A panel for each arm, with a thin line for each seed and a thick one for their mean."""
     columns = 2 if len(results) == 4 else min(3, len(results))
     rows = math.ceil(len(results) / columns)
@@ -89,7 +89,9 @@ def draw(study: Study, results: dict[str, list[Curves]], file: Path) -> None:
                 panel.plot(epochs, values, color=f"C{number}", linewidth=0.8, alpha=0.5)
                 means = list(map(statistics.fmean, values))
                 (legend[label],) = panel.plot(epochs, means, color=f"C{number}", linewidth=2.2)
-        panel.set(title=arm, xlabel="Epoch", ylim=(0, 102))
+        panel.set(title=arm, xlabel="Epoch")
+        if not zoom:
+            panel.set_ylim(0, 102)
         panel.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)

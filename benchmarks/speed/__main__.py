@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from . import growth, grpo, kernels, runs, sampling, update
+from . import episodes, growth, grpo, kernels, runs, samples, sampling, update
 from .measure import Bench
 from .workloads import SIZES
 
@@ -22,18 +22,29 @@ ROWS = {
     "one-at-a-time": sampling.one_at_a_time,
     "padded-blocks": sampling.padded_blocks,
     "canvases": sampling.canvases,
+    "shared-prompts": kernels.shared_prompts,
     "tracerl": update.tracerl,
+    "tracerl-steps": update.steps,
+    "samples-memory": samples.memory,
     "autoregressive": sampling.autoregressive,
     "grpo": grpo.grpo,
+    "episodes": episodes.against_trl,
     "resident": runs.resident,
+    "resident-shards": runs.shards,
     "growth-length": growth.length,
     "growth-cache": growth.cache,
     "growth-stages": growth.stages,
+    "growth-turns": episodes.turns,
     "kernels-sampling": kernels.sampling,
     "kernels-training": kernels.training,
 }
+_EPISODES = ("episodes", "growth-turns")
 # What a size leaves out unless it is asked for.
-LEFT_OUT = {"cpu": ("kernels",), "gpu": ("growth-stages",), "tiny": ("grpo",)}
+LEFT_OUT = {
+    "cpu": ("kernels", *_EPISODES),
+    "gpu": ("growth-stages", "samples-memory", *_EPISODES),
+    "tiny": ("grpo", "samples-memory", *_EPISODES),
+}
 
 
 def main() -> int:

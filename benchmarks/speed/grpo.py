@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
-from rlx import Completion
+from rlx import Completion, load_policy
+from rlx.models.network import Head
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Grade, Trajectory
 from rlx.world import World
 
-from .measure import Bench, Cost, clock, cost_of, require_close, speed_up
+from .measure import Bench, Cost, alternate, clock, cost_of, median, require_close, speed_up
 from .runs import ResidentRun, overhead, resident_run
 from .update import gradient_of, relative_error, update
 from .workloads import GROUP
@@ -60,12 +61,37 @@ def grpo(bench: Bench) -> Iterator[str]:
                 theirs.append(Cost(clock() - self.start, 0, 0))
                 ours.append(cost_of(run.next_epoch))
 
-        longest = run.ctx.cfg.decoding.max_new_tokens
+        longest = run.runner._cfg.decoding.max_new_tokens
         written = _run_trl(bench, run, groups, longest, bench.rounds, [TakeTurns()])
         yield speed_up(theirs, ours)
         own = [len(each.completion.tokens) for n in range(bench.rounds) for each in run.trajectories(n + 2)]
         yield f"mean response {fmean(own):.0f} tokens against {fmean(map(len, written)):.0f}"
         yield f"rlx: {overhead([cost.seconds for cost in ours], run.inside[1:])}"
+        if not torch.cuda.is_available():
+            # A step serves the responses that have not ended.
+            stock, packed = _step_products(run, round(sum(own) / bench.rounds / longest))
+            epoch, rival = median(ours).seconds, median(theirs).seconds
+            yield (
+                f"decoding's products take {longest * stock:.1f} s, and {longest * packed:.1f} s with packed "
+                f"weights, which would give {rival / (epoch - longest * (stock - packed)):.2f}x; "
+                f"if they took no time, {rival / (epoch - longest * stock):.2f}x"
+            )
+
+
+@torch.inference_mode()
+def _step_products(run: ResidentRun, batch: int) -> list[float]:
+    """Seconds for one decoding step's products: as they are, and with oneDNN's own copy of the weights."""
+    network, onednn = load_policy(_model_folder(run), "float32").network, torch.ops.mkldnn
+    weights = [each.weight for each in network.modules() if isinstance(each, torch.nn.Linear | Head)]
+    work = [(torch.ones(batch, w.shape[1]), w, onednn._reorder_linear_weight(w, batch)) for w in weights]
+    costs = alternate(
+        9,
+        lambda: [torch.nn.functional.linear(rows, weight).shape for rows, weight, _ in work],
+        lambda: [
+            onednn._linear_pointwise(rows, packed, None, "none", [], "").shape for rows, _, packed in work
+        ],
+    )
+    return [median(each).seconds for each in costs]
 
 
 def _run_trl(
@@ -139,10 +165,10 @@ def _check(bench: Bench, run: ResidentRun, first: Trajectory) -> None:
         )
         for sample, tokens in enumerate(written)
     ]
-    cfg = replace(run.ctx.cfg.trainer, max_logprob_gap=None)
+    cfg = replace(run.runner._cfg.trainer, max_logprob_gap=None)
     found = gradient_of(partial(update, Trainer(_model_folder(run), cfg, World(), bench.size.dtype), group))
     require_close("gradient", relative_error(found, expected), 1e-3 if bench.size.dtype == "float32" else 0.1)
 
 
 def _model_folder(run: ResidentRun) -> Path:
-    return run.ctx.source(run.ctx.agents[0].name)
+    return run.runner._models.source(run.runner._cfg.agents()[0].name)

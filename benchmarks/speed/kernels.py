@@ -4,18 +4,22 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 from rlx import load_policy
-from rlx.models.attention import SETTING
+from rlx.kernels import SETTING
+from rlx.models.fused import COMPILE
+from rlx.models.policy import Policy
+from rlx.models.recompute import RECOMPUTE
+from rlx.sampling.cache import SHARE_PROMPTS, Cache
 
 from .measure import Bench, Cost, alternate, median, require_close, speed_up
 from .update import gradient_of, make_trainer, relative_error, update
-from .workloads import BLOCK, GROUP, STATIC, Shape, graded, random_model, random_prompts
+from .workloads import BLOCK, GROUP, STATIC, Shape, generate, graded, random_model, random_prompts, spread
 
 T = TypeVar("T")
 
@@ -23,9 +27,12 @@ T = TypeVar("T")
 PEAK_FLOPS = 989e12
 
 
-def dense(work: Callable[[], T]) -> T:
-    with mock.patch.dict(os.environ, {SETTING: "dense"}):
+def under(variables: dict[str, str], work: Callable[[], T]) -> T:
+    with mock.patch.dict(os.environ, variables):
         return work()
+
+
+dense = partial(under, {SETTING: "dense"})
 
 
 def sampling(bench: Bench) -> Iterator[str]:
@@ -70,11 +77,55 @@ def sampling(bench: Bench) -> Iterator[str]:
     yield rates(groups, ours)
     yield rates(2 * groups, doubled)
 
+    (shared,) = alternate(bench.rounds, partial(under, {SHARE_PROMPTS: "1"}, usual))
+    yield f"{SHARE_PROMPTS}=1: {speed_up(ours, shared)}; {rates(groups, shared)}"
+    yield f"{SHARE_PROMPTS}=1, {long_prompts(bench, policy)}"
+
+    policy = under({COMPILE: "1"}, partial(load_policy, folder, size.dtype))
+    work(1)
+    (compiled,) = alternate(bench.rounds, usual)
+    yield f"{COMPILE}=1: {speed_up(ours, compiled)}; {rates(groups, compiled)}"
+
+
+def shared_prompts(bench: Bench) -> Iterator[str]:
+    size = bench.size
+    yield long_prompts(
+        bench, load_policy(random_model(bench.folder, "sdar", size.sampled, size.dtype), size.dtype)
+    )
+
+
+def long_prompts(bench: Bench, policy: Policy) -> str:
+    """Each prompt stored once, against a copy for each sample."""
+    size = bench.size
+    lengths = spread((3 * size.responses[1], 4 * size.responses[1]), size.sampled_groups)
+    prompts = random_prompts(lengths, GROUP)
+    responses = spread(size.responses, len(prompts))
+    make, rows = Cache.__init__, {}
+
+    def work(choice: str) -> None:
+        def record(cache: Cache, *arguments: Any) -> None:
+            make(cache, *arguments)
+            rows[choice] = cache.size.rows
+
+        with mock.patch.object(Cache, "__init__", record):
+            under({SHARE_PROMPTS: choice}, partial(generate, policy, prompts, responses, STATIC))
+
+    copied, shared = alternate(bench.rounds, partial(work, "0"), partial(work, "1"))
+    return (
+        f"prompts of up to {max(lengths)} tokens: {rows['1'] / rows['0']:.2f} of the cache, working memory "
+        f"{median(shared).working_gb:.3f} GB against {median(copied).working_gb:.3f}; "
+        f"{speed_up(copied, shared)}"
+    )
+
 
 def training(bench: Bench) -> Iterator[str]:
     size, trainer = bench.size, make_trainer(bench)
     prompt, length = size.prompts[1], 4 * size.responses[1]
-    work = partial(update, trainer, graded(random_prompts([prompt], GROUP), [length] * GROUP))
+    trajectories = graded(random_prompts([prompt], GROUP), [length] * GROUP)
+
+    def work() -> None:
+        update(trainer, trajectories)
+
     found, again, expected = gradient_of(work), gradient_of(work), dense(partial(gradient_of, work))
     error = relative_error(found, expected)
     require_close("gradient", error, 0.1)
@@ -83,6 +134,14 @@ def training(bench: Bench) -> Iterator[str]:
     tokens = GROUP * length
     flops = 3 * _flops(size.trained, prompt + (BLOCK + 1) * tokens, tokens)
     yield f"{speed_up(theirs, ours)}; {_rates(median(ours), tokens, flops)}"
+
+    for variables in ({RECOMPUTE: "as_needed"}, {RECOMPUTE: "as_needed", COMPILE: "1"}):
+        trainer.close()
+        trainer = under(variables, partial(make_trainer, bench))
+        require_close("gradient", relative_error(gradient_of(work), expected), 0.1)
+        (costs,) = alternate(bench.rounds, work)
+        options = " ".join(map("=".join, variables.items()))
+        yield f"{options}: {speed_up(ours, costs)}; {_rates(median(costs), tokens, flops)}"
 
 
 def _flops(shape: Shape, tokens: float, logits: float) -> float:

@@ -1,11 +1,16 @@
 """Whole epochs of a resident run, in this process."""
 
+import operator
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import torch
 
 from rlx.config.compose import compose
 from rlx.launchers.preflight import Preflight, check_settings
@@ -14,12 +19,13 @@ from rlx.models.network import Head, Network
 from rlx.runs.directory import Run
 from rlx.runs.shards import read_shard
 from rlx.sampling.cache import Cache
-from rlx.stages.context import Context
+from rlx.serving.native import OFFLOAD
+from rlx.stages.runner import StageRunner
 from rlx.stages.walk import walk
 from rlx.training.engine import PlainEngine
 from rlx.trajectory import Trajectory
 
-from .measure import Bench, clock, cost_of, with_spread
+from .measure import Bench, alternate, clock, cost_of, require_close, speed_up, with_spread
 from .workloads import GROUP, random_model
 
 # Drawing tokens from the logits is not among them.
@@ -37,8 +43,8 @@ _SETTINGS = (
 
 
 class ResidentRun:
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
+    def __init__(self, runner: StageRunner) -> None:
+        self.runner = runner
         self.epoch = 0
         # For each epoch, the seconds spent inside model passes and the optimiser.
         self.inside: list[float] = []
@@ -54,7 +60,7 @@ class ResidentRun:
             self._walk()
 
     def trajectories(self, epoch: int) -> list[Trajectory]:
-        shards = sorted(self.ctx.run.epoch(epoch).glob("grade/*"))
+        shards = sorted(self.runner.run.epoch(epoch).glob("grade/*"))
         return [each for shard in shards for each in read_shard(shard)]
 
     def _walk(self) -> None:
@@ -63,7 +69,7 @@ class ResidentRun:
                 raise StopIteration
 
         try:
-            walk(self.ctx, announce=stop_after_this_epoch)
+            walk(self.runner, announce=stop_after_this_epoch)
         except StopIteration:
             return
 
@@ -87,8 +93,10 @@ def resident_run(folder: Path, overrides: Sequence[str]) -> Iterator[ResidentRun
     request = Preflight(folder / "runs/.scratch").request(cfg)
     Run.create(request.run.path, request.cfg, request.pins, request.tasks, "bench")
     launch = begin(request)
-    with Context(launch.run, launch.cfg, launch.graph, state_every=cfg.checkpoint.every, cpus=1) as ctx:
-        yield ResidentRun(ctx)
+    with StageRunner(
+        launch.run, launch.cfg, launch.graph, state_every=cfg.checkpoint.every, cpus=1
+    ) as runner:
+        yield ResidentRun(runner)
     shutil.rmtree(cfg.runs_dir)
 
 
@@ -110,4 +118,37 @@ def resident(bench: Bench) -> Iterator[str]:
         run.next_epoch()
         seconds = [cost_of(run.next_epoch).seconds for _ in range(bench.rounds)]
         yield overhead(seconds, run.inside[1:])
-        yield f"saving the optimiser's state adds {cost_of(run.ctx.residents.save_state).seconds:.2f} s"
+        if torch.cuda.is_available():
+            with mock.patch.dict(os.environ, {OFFLOAD: "as_needed"}):
+                seconds = [cost_of(run.next_epoch).seconds for _ in range(bench.rounds)]
+            where = "stays" if run.runner._engines._has_room() else "has no room to stay"
+            yield f"{OFFLOAD}=as_needed, and it {where}: {overhead(seconds, run.inside[-bench.rounds :])}"
+        yield f"saving the optimiser's state adds {cost_of(run.runner.trainers.save_state).seconds:.2f} s"
+
+
+def shards(bench: Bench) -> Iterator[str]:
+    """The sample stage of one rank, whose shards have one prompt each."""
+    size = bench.size
+    overrides = [
+        *["model=sdar", "dataset=toy", "rollout.group_size=2"],
+        f"model.path={random_model(bench.folder, 'sdar', size.trained, size.dtype)}",
+        *(f"rollout.{name}={4 * size.epoch_tasks}" for name in ("tasks", "shards")),
+        f"decoding.max_new_tokens={size.epoch_tokens // 4}",
+    ]
+    with resident_run(bench.folder, overrides) as run:
+        runner, written = run.runner, {}
+        (stage,) = (each for each in runner.graph.named("sample") if each.epoch == 1)
+
+        def sample(merge: bool) -> None:
+            runner._cfg.rollout.merge_shards = merge
+            runner.stage("sample").run(stage.units)
+            folders = [runner.run.output(unit) for unit in stage.units]
+            written[merge] = [each.completion.tokens for folder in folders for each in read_shard(folder)]
+            shutil.rmtree(folders[0].parent)
+
+        # It loads the model.
+        sample(True)
+        costs = alternate(bench.rounds, partial(sample, False), partial(sample, True))
+    if size.dtype == "float32":
+        require_close("responses", sum(map(operator.ne, written[False], written[True])), 0)
+    yield f"{len(stage.units)} shards of 2 sequences as one batch: {speed_up(*costs)}"

@@ -1,6 +1,7 @@
-"""One TraceRL update of a block model, against dLLM-RL's layout."""
+"""A TraceRL update of a block model: against dLLM-RL's layout, and in 16 steps against one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,25 +9,32 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from rlx import load_policy
+from rlx.algorithms.method import Method
+from rlx.algorithms.policy_gradient import update_policy
 from rlx.training.config import MemoryConfig, TrainerConfig
-from rlx.training.reinforce import reinforce
+from rlx.training.loop import Metrics, StepLoop
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Trajectory
 from rlx.world import World
 
-from .measure import Bench, alternate, median, require_close, speed_up
+from .measure import Bench, alternate, median, require_close, speed_up, with_spread
 from .workloads import (
     BLOCK,
     GROUP,
     MASK,
     PAD,
     STATIC,
+    generate,
     graded,
     random_model,
     random_prompts,
     spread,
     stock_model,
 )
+
+# As in conf/trainer/tracerl.yaml.
+STEPS = 16
 
 
 def make_trainer(bench: Bench, tokens_at_once: int = MemoryConfig.micro_batch_tokens) -> Trainer:
@@ -37,8 +45,9 @@ def make_trainer(bench: Bench, tokens_at_once: int = MemoryConfig.micro_batch_to
     return Trainer(random_model(bench.folder, "sdar", size.trained, size.dtype), cfg, World(), size.dtype)
 
 
-def update(trainer: Trainer, trajectories: Sequence[Trajectory]) -> None:
-    list(reinforce(trainer, trajectories, STATIC, epoch=1, seed=0))
+def update(trainer: Trainer, trajectories: Sequence[Trajectory]) -> Metrics:
+    method = Method(trainer.cfg, trainer.checkpoint.family, trainer.checkpoint.own_stop_ids)
+    return update_policy(trainer, method, trajectories, STATIC, StepLoop(), epoch=1, seed=0).metrics
 
 
 def gradient_of(work: Callable[[], object]) -> Tensor:
@@ -93,6 +102,41 @@ def tracerl(bench: Bench) -> Iterator[str]:
         yield f"{name} passes: {speed_up(slow_costs, fast_costs)}"
         yield f"  peak memory {fast.peak_gb:.2f} GB against {slow.peak_gb:.2f} GB"
         yield f"  without weights, gradient and Adam's state {fast_gb:.2f} GB against {slow_gb:.2f} GB"
+
+
+def steps(bench: Bench) -> Iterator[str]:
+    size, (groups, samples) = bench.size, bench.size.step_groups
+    few = _sampled(bench, random_prompts([8, 12], GROUP), spread((8, 32), 2 * GROUP, BLOCK))
+    trainer, measured = make_trainer(bench, size.tokens_at_once), {}
+
+    def side(count: int, source: str, trajectories: Sequence[Trajectory]) -> None:
+        trainer.cfg.steps_per_epoch, trainer.cfg.old_logprobs = count, source
+        measured.update(update(trainer, trajectories))
+
+    expected, found = (gradient_of(partial(side, 2, source, few)) for source in ("trainer", "sampler"))
+    error = relative_error(found, expected)
+    yield (
+        f"with the sampler's log-probabilities, the gradient is within {error:.2g}, the gap is "
+        f"{measured['logprob_gap']:.2g}, and {measured['clip_fraction']:.2%} of tokens are clipped"
+    )
+    require_close("gradient", error, 1e-4 if size.dtype == "float32" else 0.1)
+
+    prompts = random_prompts(spread(size.prompts, STEPS * groups, BLOCK), samples)
+    trajectories = graded(prompts, spread(size.responses, len(prompts), BLOCK), samples)
+    ways = (1, "trainer"), (STEPS, "sampler"), (STEPS, "trainer")
+    one, *others = alternate(bench.rounds, *(partial(side, *way, trajectories) for way in ways))
+    yield f"{len(prompts)} responses in one step: {median(one).seconds:.2f} s"
+    for (count, source), costs in zip(ways[1:], others, strict=True):
+        ratios = [many.seconds / single.seconds for many, single in zip(costs, one, strict=True)]
+        yield f"in {count} steps, with old_logprobs={source}: {with_spread(ratios)} as long"
+
+
+def _sampled(bench: Bench, prompts: Sequence[list[int]], lengths: Sequence[int]) -> list[Trajectory]:
+    """As `graded`, with what rlx's sampler writes from the trainer's weights."""
+    size = bench.size
+    policy = load_policy(random_model(bench.folder, "sdar", size.trained, size.dtype), size.dtype)
+    written = zip(graded(prompts, lengths), generate(policy, prompts, lengths, STATIC), strict=True)
+    return [replace(each, completion=completion) for each, completion in written]
 
 
 def _plain_update(

@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from rlx import Completion, Decoding
-from rlx.models import llada
-from rlx.models.config import ARCHITECTURES, ModelConfig
-from rlx.models.families import family_for
-from rlx.models.network import Network, choose_device, empty_network
+from rlx.models.builtin import empty_network
+from rlx.models.config import ModelConfig
+from rlx.models.families import architectures
+from rlx.models.network import Network, choose_device
 from rlx.models.policy import Policy
 from rlx.models.tiny import make_tiny_model
 from rlx.sampling.engine import complete
@@ -54,6 +54,8 @@ class Size:
     # Of a whole epoch: its prompts, and its longest response.
     epoch_tasks: int
     epoch_tokens: int
+    # Of an update with 16 steps: the prompts of each step, and the samples of each prompt.
+    step_groups: tuple[int, int] = (1, 2)
     trl_sequences_at_once: int = GROUP
     growth_tokens: int = 24
     prompts: tuple[int, int] = (64, 192)
@@ -89,6 +91,7 @@ SIZES = {
         rows_at_once=16,
         epoch_tasks=16,
         epoch_tokens=256,
+        step_groups=(4, GROUP),
         trl_sequences_at_once=64,
         growth_tokens=100,
     ),
@@ -115,7 +118,7 @@ def random_model(root: Path, architecture: str, shape: Shape, dtype: str) -> Pat
         return folder
     config = {
         **vars(shape),
-        "architectures": [ARCHITECTURES[architecture].class_name],
+        "architectures": [architectures()[architecture].class_name],
         "model_type": architecture,
         "max_position_embeddings": 32768,
         "rms_norm_eps": 1e-6,
@@ -134,9 +137,7 @@ def random_model(root: Path, architecture: str, shape: Shape, dtype: str) -> Pat
     for name, parameter in empty_network(config).named_parameters():
         weight = torch.ones(parameter.shape, dtype=getattr(torch, dtype), device=choose_device())
         weights[name] = (weight if "norm" in name else weight.normal_(std=0.02)).cpu()
-    if architecture == "llada":
-        names = llada.llada_names(shape.num_hidden_layers)
-        config, weights = llada.llada_config(config), {names[name]: each for name, each in weights.items()}
+    config, weights = architectures()[architecture].as_published(config, weights)
     # For its tokenizer.
     make_tiny_model(ModelConfig(architecture=architecture), folder, seed=0)
     (folder / "config.json").write_text(json.dumps(config))
@@ -176,16 +177,16 @@ def generate(
     concurrency: int = 256,
 ) -> list[Completion]:
     """`Policy.generate`, as if each response drew its stop token at its length. Random weights never do."""
-    family, decoding = family_for(policy.checkpoint), replace(decoding, max_new_tokens=max(lengths))
-    drafts: list[Any] = [family.draft(prompt, decoding, seed) for seed, prompt in enumerate(prompts)]
-    for draft, prompt, length in zip(drafts, prompts, lengths, strict=True):
+    start, decoding = policy.checkpoint.start, replace(decoding, max_new_tokens=max(lengths))
+    sequences: list[Any] = [start(prompt, decoding, seed) for seed, prompt in enumerate(prompts)]
+    for sequence, prompt, length in zip(sequences, prompts, lengths, strict=True):
         end = len(prompt) + length
-        draft._ends_here = lambda draft=draft, end=end: len(draft.tokens) >= end
-    complete(policy.network, drafts, decoding, family.draw, concurrency)
-    return [draft.completion() for draft in drafts]
+        sequence._ends_here = lambda sequence=sequence, end=end: len(sequence.tokens) >= end
+    complete(policy.network, sequences, decoding, concurrency)
+    return [sequence.completion() for sequence in sequences]
 
 
-def graded(prompts: Sequence[list[int]], lengths: Sequence[int]) -> list[Trajectory]:
+def graded(prompts: Sequence[list[int]], lengths: Sequence[int], group: int = GROUP) -> list[Trajectory]:
     """Groups of whole blocks, decoded a token at a time in a random order. Half of each group is right."""
     source, trajectories = random.Random(0), []
     for index, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
@@ -195,9 +196,9 @@ def graded(prompts: Sequence[list[int]], lengths: Sequence[int]) -> list[Traject
         tokens = source.choices(range(PAD), k=length)
         trajectories.append(
             Trajectory(
-                task=index // GROUP,
-                task_id=str(index // GROUP),
-                sample=index % GROUP,
+                task=index // group,
+                task_id=str(index // group),
+                sample=index % group,
                 prompt_ids=prompt,
                 completion=Completion(tokens=tokens, logprobs=[0.0] * length, step_map=steps),
                 grade=Grade(reward=index % 2, correct=bool(index % 2), verdict="wrong"),

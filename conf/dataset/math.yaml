@@ -2,3 +2,5 @@
 name: math
 path: Gen-Verse/MATH_train
 kind: math
+# As published, two of its 8,523 rows have no answer.
+max_bad_share: 0.05

@@ -14,6 +14,7 @@ model:
 
 decoding:
   max_new_tokens: 8000
+  stop_at_end_of_turn: true
 
 eval:
   variants:

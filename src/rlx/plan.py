@@ -7,10 +7,21 @@ from functools import cached_property
 
 from rlx.config.schema import Config
 
-# Samples are for training, unless they are for evaluation, candidates for pairs, or those candidates' rivals.
+# The purpose of the samples that candidates for pairs are compared with, as it is stored.
+COMPARATOR = "rival"
+# Samples are for training, unless they are for evaluation, candidates for pairs, or a comparator's.
 _NAME = re.compile(r"(?:(?P<purpose>eval|pair|rival)_)?(?P<kind>\w+?)(?:_(?P<turn>\d+))?")
-# Kinds of stage that take another kind's resources.
-_JOBS = {"advise": "judge", "reward_model": "train", "merge": "sample"}
+# Each kind of stage, and whose settings under `launcher` it takes. `advise` asks an expert for feedback.
+JOBS = {
+    "prepare": "prepare",
+    "sample": "sample",
+    "grade": "grade",
+    "advise": "judge",
+    "judge": "judge",
+    "train": "train",
+    "reward_model": "train",
+    "merge": "sample",
+}
 
 
 @dataclass(frozen=True)
@@ -29,29 +40,29 @@ class Stage:
     scores: bool = field(default=False, compare=False)
 
     @cached_property
-    def _parts(self) -> dict[str, str]:
+    def _name_fields(self) -> dict[str, str]:
         match = _NAME.fullmatch(self.name)
         assert match
         return match.groupdict("")
 
     @property
     def kind(self) -> str:
-        """Names the module of `rlx.stages` that does the work."""
-        return self._parts["kind"]
+        """Which work it does: one of JOBS."""
+        return self._name_fields["kind"]
 
     @property
     def purpose(self) -> str:
-        return self._parts["purpose"]
+        return self._name_fields["purpose"]
 
     @property
     def turn(self) -> int:
         """Counted from 0, though names count from 1."""
-        return int(self._parts["turn"] or 1) - 1
+        return int(self._name_fields["turn"] or 1) - 1
 
     @property
     def job(self) -> str:
         """Whose settings under `launcher` it takes."""
-        return _JOBS.get(self.kind, self.kind)
+        return JOBS[self.kind]
 
     @property
     def evaluates(self) -> bool:
@@ -110,8 +121,10 @@ class Graph:
         return next(unit for stage in self.stages for unit in stage.units if unit.path == path)
 
     def pending(self, published: Callable[[Unit], bool]) -> list[Unit]:
-        """The work that is left, in order. An output that nothing is waiting for may be absent."""
-        goals = [self.stages[0], *self.named("train")[-1:], *self.named("merge"), *self.evaluations]
+        """The work that is left, in order. An output may be absent once all that read it are published."""
+        needed = {need for stage in self.stages for need in stage.needs}
+        ends = [stage for stage in self.stages if stage not in needed]
+        goals = [self.stages[0], *self.named("train")[-1:], *ends]
         # The shards of each stage that are still wanted.
         wanted = {stage: {unit.shard for unit in stage.units} for stage in goals}
         left: list[Unit] = []
@@ -141,7 +154,7 @@ def weights_in_reach(cfg: Config, epoch: int) -> set[int]:
     trainer, preferences = cfg.trainer, cfg.trainer.preferences
     reach = set(range(max(0, epoch - cfg.rollout.staleness), epoch + 1))
     if (
-        trainer.needs_reference
+        trainer.keeps_reference
         or trainer.method == "rlhf"
         or (trainer.method == "dpo" and preferences.reference)
     ):
@@ -181,18 +194,22 @@ class _Planner:
         if cfg.collects_pairs and (epoch == 1 or (every and (epoch - 1) % every == 0)):
             yield from self._collection(epoch, weights)
 
-        material: tuple[Stage, ...] = ()
-        if cfg.trainer.method in ("rl", "rlhf"):
-            rollout = self._rollout("", epoch, weights)
-            material = _graded(rollout)
-            if cfg.reward.process.enabled:
-                material = (Stage("judge", epoch, cfg.rollout.shards, weights, needs=material),)
-                rollout += material
-            yield from rollout
-            material += self.reward_model
-        elif cfg.collects_pairs:
-            material = self._replayed()
-        needs = (*self.trained[epoch - 1], *material) or (self.prepare,)
+        match cfg.trainer.method:
+            case "rl" | "rlhf":
+                rollout = self._rollout("", epoch, weights)
+                data = _graded(rollout)
+                if cfg.reward.process.enabled:
+                    data = (Stage("judge", epoch, cfg.rollout.shards, weights, needs=data),)
+                    rollout += data
+                yield from rollout
+                data += self.reward_model
+            case "dpo" if cfg.collects_pairs:
+                data = self._replayed()
+            case "dpo" | "sft":
+                data = ()
+            case unknown:
+                raise ValueError(f"There is no plan for trainer.method={unknown!r}.")
+        needs = (*self.trained[epoch - 1], *data) or (self.prepare,)
         self.trained[epoch] = (Stage("train", epoch, weights=epoch - 1, needs=needs),)
         yield from self.trained[epoch]
 
@@ -218,8 +235,9 @@ class _Planner:
         stages = self._rollout("pair_", epoch, weights)
         if preferences.comparator != "none":
             back = (preferences.history - 1) * (preferences.every or 0)
-            rival = {"current": weights, "history": max(0, epoch - 1 - back) if back else weights, "model": 0}
-            stages += self._rollout("rival_", epoch, rival[preferences.comparator])
+            earlier = max(0, epoch - 1 - back) if back else weights
+            compared = {"current": weights, "history": earlier, "model": 0}[preferences.comparator]
+            stages += self._rollout(f"{COMPARATOR}_", epoch, compared)
         yield from stages
         self.collections.append(tuple(stage for stage in stages if stage.kind == "grade"))
         if self.cfg.trainer.method == "rlhf":

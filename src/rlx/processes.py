@@ -61,6 +61,9 @@ class Child:
     The child reports a failure as {"error": TEXT}. That, and its death, are raised here.
     """
 
+    # How many have come from all children, which shows that a process waiting for one is getting somewhere.
+    messages = 0
+
     def __init__(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._name = name
         near, far = socket.socketpair()
@@ -88,6 +91,7 @@ class Child:
         if self.link.poll(0 if ended else seconds):
             with suppress(EOFError, OSError):
                 message = self.link.recv()
+                Child.messages += 1
                 if "error" in message:
                     raise RlxError(f"{self._name} failed: {message['error']}")
                 return message

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import compress
 from typing import Any, Literal, TypeVar
+
+from rlx.errors import RlxError
 
 T = TypeVar("T")
 
@@ -38,9 +40,24 @@ class World:
         size = int(env.get("WORLD_SIZE", "1"))
         if size == 1:
             return cls()
+        try:
+            return cls._meet(size, samplers)
+        except RuntimeError as error:
+            if "CUDA" in str(error):
+                raise
+            names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+            given = " and ".join(f"{name} (now {env.get(name, 'not set')})" for name in names)
+            raise RlxError(
+                f"The ranks cannot reach each other: {str(error).partition(chr(10))[0]}\n"
+                f"In launcher.env, set {given} to an interface that joins the nodes. `ip address` lists them."
+            ) from error
+
+    @classmethod
+    def _meet(cls, size: int, samplers: int) -> "World":
         import torch
         import torch.distributed as dist
 
+        env = os.environ
         rank, local_rank, trainers = int(env["RANK"]), int(env["LOCAL_RANK"]), size - samplers
         if torch.cuda.is_available():
             # Where Slurm binds GPUs to tasks, each rank sees only its own.
@@ -58,6 +75,14 @@ class World:
         else:
             dist.init_process_group(backend)
         return cls(rank, size, local_rank, dist.new_group(backend="gloo", timeout=_PATIENCE), lane)
+
+    def aside(self) -> "World":
+        """Collective. The same ranks for another thread, whose collectives must not mix with these."""
+        if self.size == 1:
+            return self
+        import torch.distributed as dist
+
+        return replace(self, control=dist.new_group(backend="gloo", timeout=_PATIENCE))
 
     @property
     def leads(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from html.parser import HTMLParser
 
 import pytest
-from fabricate import TEXTS, advance, new_launch
+from fabricate import TEXTS, advance, new_launch, republish
 from harness import call
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,21 +17,11 @@ from rlx.reporting.settings import short_label, telling
 from rlx.reporting.tokens import open_tokenizer, pieces
 from rlx.runs.launch import Outcome
 from rlx.runs.metrics import TOTALS
-from rlx.runs.publish import discard, publishing, write_json
+from rlx.runs.publish import discard, write_json
 from rlx.runs.timing import TIME, Span
 from rlx.trajectory import Completion
 
 FORMULA = '=HYPERLINK("x");<i>'
-
-
-def republish(launch, unit, name, value):
-    folder = launch.run.output(unit)
-    kept = {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "_manifest.json"}
-    discard(folder)
-    with publishing(folder) as draft:
-        for each, content in kept.items():
-            (draft / each).write_bytes(content)
-        write_json(draft / name, value)
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 import re
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 
@@ -8,7 +9,7 @@ from rlx.config.compose import compose
 from rlx.config.convert import build, read_yaml, to_yaml
 from rlx.config.identity import identity
 from rlx.errors import RlxError
-from rlx.launchers.fit import check_ranks
+from rlx.launchers.fit import check_models, check_ranks
 from rlx.plan import plan
 
 
@@ -42,6 +43,34 @@ def test_what_cannot_work_is_refused(overrides, message):
         compose(overrides.split()).check()
 
 
+def test_the_samplers_logprobs_are_refused_where_they_differ_by_more_than_rounding():
+    usable = compose(["model=sdar", "trainer.old_logprobs=sampler"])
+
+    def check(architecture, **sections):
+        sections["model"] = {"architecture": architecture, "path": None}
+        cfg = replace(usable, **{key: replace(getattr(usable, key), **own) for key, own in sections.items()})
+        cfg.check()
+        check_models(cfg, {})
+
+    causal = {"trainer": {"average_over": "tokens"}}
+    check("sdar")
+    check("llada", trainer={"post_num": 0})
+    check("qwen2", engine={"name": "rlx"}, **causal)
+    for architecture, sections, need in [
+        ("sdar", {"rollout": {"staleness": 1}}, "rollout.staleness=0"),
+        ("sdar", {"trainer": {"ratio": "sequence"}}, "a ratio for each token"),
+        ("sdar", {"trainer": {"loss": "espo"}}, "a ratio for each token"),
+        ("sdar", {"trainer": {"shrink": 2}}, "views that replay"),
+        ("sdar", {"trainer": {"masking": "random"}}, "views that replay"),
+        ("llada", {"decoding": {"use_cache": True}}, "decoding.use_cache=false"),
+        ("llada", {}, "trainer.post_num=0"),
+        ("qwen2", causal, "engine.name=rlx"),
+        ("sdar_moe", {}, "a dense model"),
+    ]:
+        with pytest.raises(RlxError, match=f"old_logprobs=sampler needs {need}"):
+            check(architecture, **sections)
+
+
 def test_a_team_is_two_copies_unless_its_agents_are_listed(tmp_path):
     aux, main = compose(["model=llada", "trainer=magrpo"]).agents()
     assert (aux.name, main.name, aux.model.path) == ("aux", "main", main.model.path)
@@ -51,7 +80,9 @@ def test_a_team_is_two_copies_unless_its_agents_are_listed(tmp_path):
     cfg = compose(["trainer=magrpo", *listed])
     (tmp_path / "config.yaml").write_text(to_yaml(cfg))
     saved = build(read_yaml(tmp_path / "config.yaml"))
-    assert [(agent.name, agent.model.family, agent.decoding.temperature) for agent in saved.agents()] == [
+    assert [
+        (agent.name, agent.model.family.name, agent.decoding.temperature) for agent in saved.agents()
+    ] == [
         ("z", "autoregressive", 1.0),
         ("a", "block_diffusion", 0.5),
     ]

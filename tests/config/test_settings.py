@@ -2,6 +2,7 @@ import re
 from dataclasses import asdict
 
 import pytest
+from harness import launch, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from needs import ROOT
@@ -18,6 +19,13 @@ NEEDS = {
     "dataset=custom": ["dataset.path=mine.csv"],
     "model=causal": ["model.path=mine"],
     "reward=python": ["reward.function=mine.py:score"],
+    "environment=python": ["environment.factory=mine.py:Game"],
+    "environment=trl": ["environment.factory=mine.py:Game"],
+    "environment=tools": ["environment.tools=[python]"],
+    "environment=openenv": ["environment.url=http://127.0.0.1:8000"],
+    "dataset=reasoning_gym": ["dataset.subset=gcd"],
+    "trainer=distill": ["trainer.teacher.path=mine"],
+    "trainer=justgrpo": ["decoding.strategy=sequential", "decoding.steps_per_block=4"],
     "reward=process": ["trainer=tracerl_value", "judge.model.path=mine"],
 }
 CHOICES = sorted(f"{file.parent.name}={file.stem}" for file in ROOT.glob("conf/*/*.yaml"))
@@ -51,6 +59,8 @@ def test_the_evaluation_set_is_a_choice_of_its_own():
         ("epoch=3", "no setting epoch. Did you mean epochs?"),
         ("+rollout.task=3", "Did you mean rollout.tasks?"),
         ("hydra.launcher.partition=gpu", "Did you mean launcher.partition?"),
+        ("+hydra.launcher.timeout_min=5", "Did you mean launcher.timeout_min?"),
+        ("rollout.shards=1000000000", "rollout.shards=1000000000 is more than rlx can run"),
         ("epochs=many", "epochs"),
         ("epochs=-1", "epochs=-1"),
         ("rollout.group_size=1", "rollout.group_size=1"),
@@ -85,6 +95,50 @@ def test_mistakes_are_named(override, message):
 def test_a_setting_that_the_family_lacks_is_refused(model, override):
     with pytest.raises(RlxError, match=f"^{override.partition('=')[0]}="):
         compose([f"model={model}", override]).check()
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "epochs",
+        "rollout.tasks",
+        "rollout.group_size",
+        "rollout.turns",
+        "decoding.max_new_tokens",
+        "model.max_prompt_tokens",
+        "eval.samples",
+        "eval.variants.long.max_new_tokens",
+        "dataset.toy.train_tasks",
+        "warm_start.steps",
+        "model.tiny.layers",
+        "launcher.train.nodes",
+        "trainer.mask_times_per_sample",
+    ],
+)
+def test_a_billion_of_anything_is_refused(key):
+    values = 10**9
+    for part in reversed(key.split(".")):
+        values = {part: values}
+    with pytest.raises(RlxError, match=f"^{key}=1000000000 is more than"):
+        from_values(values).check()
+
+
+def test_sizes_that_are_absurd_together_are_refused():
+    with pytest.raises(RlxError, match="10,000,000 shards"):
+        from_values({"epochs": 10_000, "rollout": {"tasks": 1000, "shards": 1000}}).check()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-m", "+hydra.launcher.partition=gpu"], "Did you mean launcher.partition?"),
+        (["hydra/launcher=submitit_slurm", "hydra.launcher.qos=high"], "Did you mean launcher.qos?"),
+        (["-m", "seed=range(1000000000)"], "1,000,000,000 runs"),
+    ],
+)
+def test_a_launch_is_refused_before_hydra_acts(tmp_path, words, message):
+    assert message in refusal(launch(tmp_path / "runs", *words, "launcher.dry_run=true", check=False))
+    assert not (tmp_path / "runs").exists()
 
 
 def test_a_variant_of_a_model_keeps_the_rest_of_its_settings():

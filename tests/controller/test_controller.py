@@ -19,7 +19,7 @@ from models.specimens import STOPS, lively_model, slow_logprobs, stock_model
 from needs import ROOT
 
 from rlx import RlxError, RolloutController, load_policy
-from rlx.controller import crew, worker
+from rlx.controller import pool, worker
 from rlx.processes import Child
 from rlx.serving.native import NativeSampler
 
@@ -46,7 +46,7 @@ class ThreadChild(Child):
 @pytest.fixture(autouse=True)
 def threads(request, monkeypatch):
     if "processes" not in request.node.name:
-        monkeypatch.setattr(crew, "start_worker", ThreadChild)
+        monkeypatch.setattr(pool, "start_worker", ThreadChild)
 
 
 @pytest.fixture(scope="module")
@@ -79,10 +79,10 @@ def drawn_by(batch):
 
 def buffered(controller):
     """The finished groups, once nothing runs and nothing more may start."""
-    ledger = controller._ledger
+    queue = controller._queue
     with controller._changed:
-        assert controller._changed.wait_for(lambda: not ledger.running and not ledger.startable, 60)
-        return len(ledger.started)
+        assert controller._changed.wait_for(lambda: not queue.running and not queue.startable, 60)
+        return len(queue.started)
 
 
 def changed(model, folder):
@@ -191,7 +191,7 @@ def test_each_token_has_the_version_and_the_odds_of_the_weights_that_drew_it(
         def ask():
             if next(steps) == 5:
                 midway.set()
-                assert controller._crew.members[0].child.sent.wait(60)
+                assert controller._workers.handles[0].child.sent.wait(60)
             return interrupted()
 
         return generate(sampler, *arguments, interrupted=ask, **options)
@@ -231,8 +231,8 @@ def test_worker_processes_stream_and_the_death_of_one_is_an_error(model, tmp_pat
     controller = RolloutController(settings(model, "rollout.staleness=1"), num_workers=2)
     with controller:
         controller.start_generate_loop()
-        staff = controller._crew
-        processes = [member.child.process for member in staff.members]
+        workers = controller._workers
+        processes = [handle.child.process for handle in workers.handles]
         controller.submit(rows(*range(12)))
         for step in range(3):
             batch = controller.prepare_batch()
@@ -246,7 +246,7 @@ def test_worker_processes_stream_and_the_death_of_one_is_an_error(model, tmp_pat
         for call in (lambda: controller.generate_batch(rows(1, 2)), controller.prepare_batch):
             with pytest.raises(RlxError, match="Rollout worker 0 was killed by SIGKILL"):
                 call()
-    assert staff.exiting.is_set() and not staff.collector.is_alive() and not staff.members
+    assert workers.exiting.is_set() and not workers.collector.is_alive() and not workers.handles
     assert None not in [process.poll() for process in processes]
 
 

@@ -59,9 +59,9 @@ class Data:
             self.export(path, name, **settings)
         return str(refused.value)
 
-    def export(self, path=None, name="custom", evaluate_on=None, **settings):
+    def export(self, path=None, name="custom", evaluate_on=None, trains=True, **settings):
         out = self.folder / ".tables"
-        summary = export_tasks(self.config(path, name, **settings), evaluate_on, out)
+        summary = export_tasks(self.config(path, name, **settings), evaluate_on, out, trains=trains)
         return Export(summary, list(TaskTable(out / "train.parquet")), list(TaskTable(out / "eval.parquet")))
 
 

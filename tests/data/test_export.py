@@ -3,10 +3,12 @@
 import json
 from dataclasses import asdict
 
+import numpy as np
 import pytest
 from needs import ROOT, shared
 
 from rlx.data import table
+from rlx.data.mixture import draw_mixture
 from rlx.data.table import TaskTable, export_tasks
 from rlx.errors import RlxError
 
@@ -17,11 +19,14 @@ def ids(tasks):
     return [task.id for task in tasks]
 
 
+GENERATED = ("toy", "countdown", "sudoku", "reasoning_gym")
+
+
 def questions(tasks):
     return {task.messages[-1]["content"] for task in tasks}
 
 
-@pytest.mark.parametrize("name", [name for name in NAMED if name != "toy"])
+@pytest.mark.parametrize("name", [name for name in NAMED if name not in GENERATED])
 def test_every_dataset_serves_alone_and_as_an_evaluation_set(data, name):
     is_code = data.config(name=name).kind in ("code", "function")
     columns = {"test_list": ["assert f() == 1"]} if is_code else {"ground_truth_answer": "1"}
@@ -220,3 +225,12 @@ def test_further_evaluation_sets_have_their_own_tables_and_overlaps(data):
     assert "eval.datasets.far.path" in summary.digests
     with pytest.raises(RlxError, match=r"eval\.datasets"):
         export_tasks(more["far"], None, data.folder / "out", {"../up": code})
+
+
+def test_a_mixture_gives_each_set_its_share_and_repeats_no_task_in_an_epoch():
+    epochs = [draw_mixture(np.arange(130), [100, 30], [19, 1], 10, seed=0, epoch=n) for n in range(1, 21)]
+    for large, small in epochs:
+        assert len({*large, *small}) == 10 and all(large < 100) and all(small >= 100)
+    assert sum(len(small) for _, small in epochs) == pytest.approx(10, abs=1)
+    first_pass = np.concatenate([large for large, _ in epochs[:10]])
+    assert len(set(first_pass)) == len(first_pass)

@@ -220,7 +220,7 @@ def test_bad_rows_can_be_left_out_and_keep_their_positions(data):
     path = data.write("a.csv", "question,answer\na,1\nb,\nc,3\n")
     assert "dataset.skip_bad_rows=true" in data.refusal(path)
     assert [task.id for task in data.tasks(path, skip_bad_rows=True)] == [0, 2]
-    assert re.search("Left out 1 bad rows.*line 3", data.export(path, skip_bad_rows=True).notes)
+    assert re.search("Left out 1 bad row .*line 3", data.export(path, skip_bad_rows=True).notes)
 
 
 def test_notes_say_what_was_read_and_what_looks_wrong(data):

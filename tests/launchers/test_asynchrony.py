@@ -3,7 +3,7 @@
 import os
 import signal
 
-from cluster import completes, ended, queue
+from cluster import completes, ended, heavy_imports, queue
 from harness import MINIMAL, launch, rlx, setting, stage, tracked, until, weights, workers_in
 
 # Stalls the grading of one run's third epoch, for as long as the file `hold` exists.
@@ -17,23 +17,39 @@ def reward(prompt, completion, prompt_ids, completion_ids, **row):
         time.sleep(0.1)
     return sum(completion_ids) % 7 / 7
 """
+# Imports are most of a short job's time. MLflow is for jobs that have news and hold no GPU.
+MODELS = {"torch", "transformers"}
+IMPORTS = {
+    ("prepare", 0): MODELS,
+    ("sample", 2): MODELS,
+    ("train", 2): MODELS,
+    ("grade", 1): set(),
+    ("grade", 2): {"mlflow"},
+}
 
 
 def test_jobs_and_lanes_overlap_and_end_with_the_same_bits_after_a_kill(slurm, runs, tmp_path):
     (tmp_path / "gate.py").write_text(REWARD)
     stale = [*MINIMAL, "epochs=3", "rollout.staleness=1", "checkpoint.every=3", "reward.deadline=900"]
     stale += ["reward=python", setting("reward.function", f"{tmp_path}/gate.py:reward")]
-    launch(runs, *stale, "name=jobs")
+    audited = (
+        "launcher.keep_kernels=true",
+        "+launcher.env.PYTHONPROFILEIMPORTTIME=1",
+        "launcher.prepare.gpus_per_node=1",
+    )
+    launch(runs, *stale, *audited, "name=jobs")
     train, second, third = (
         stage(runs / "jobs", *key)["job_id"] for key in (("train", 1), ("sample", 2), ("sample", 3))
     )
     waits_for = {job: dependency for job, _, _, dependency in queue(runs / "jobs")}
     assert f"afterok:{train}" in waits_for[third] and f"afterok:{train}" not in waits_for.get(second, "")
     completes(runs / "jobs")
+    assert {key: heavy_imports(runs / "jobs", *key) for key in IMPORTS} == IMPORTS
 
     # One node trains and one samples. Epoch 2 is trained while the other is stuck in epoch 3.
     (tmp_path / "hold").touch()
-    launch(runs, *stale, "name=lanes", "launcher=allocation", "launcher.allocation.nodes=2")
+    resident = ("launcher=allocation", "launcher.allocation.nodes=2", "checkpoint.background=true")
+    launch(runs, *stale, "name=lanes", *resident)
     for output in ("0003/sample/0000", "0002/train"):
         until((runs / "lanes/epochs" / output).exists, output)
     os.kill(max(workers_in(runs / "lanes")), signal.SIGKILL)

@@ -6,7 +6,6 @@ from harness import SMALL, call, setting, until
 
 from rlx.config.compose import compose
 from rlx.doctor import site, visit
-from rlx.reporting.disk import estimate_disk
 
 QUICK = (*SMALL, "launcher=slurm", "launcher.filesystem_wait_s=0")
 
@@ -41,7 +40,9 @@ def test_a_sound_site_passes_by_real_jobs(cli, slurm, here):
         "sandbox",
         "submitting",
     }
-    assert shown.endswith("Ready.\n") and not doctor_jobs()
+    assert shown.endswith("Ready.\n")
+    # A job may still be exiting after it has answered.
+    until(lambda: not doctor_jobs(), "the doctor's jobs to end", patience=60)
 
 
 def test_requests_that_would_be_refused_or_wait_for_ever(partition):
@@ -78,10 +79,31 @@ def test_faults_of_the_nodes_each_come_with_a_remedy(cli, slurm, here, tmp_path,
         shown = cli.refusal("doctor", *QUICK, here, "launcher.python=/absent/python", tracker)
     assert "a file system that all nodes share" in shown and "/absent/python: No such file" in shown
     assert "did not start (JobHeldUser)" in shown and "does not answer" in shown and "hunter2" not in shown
-    assert shown.count("-> ") == 4 and "3 check(s) failed" in shown and not doctor_jobs()
+    assert shown.count("-> ") == 4 and "3 check(s) failed" in shown
+    until(lambda: not doctor_jobs(), "the doctor's jobs to end", patience=60)
 
 
 def test_a_model_too_large_for_the_disk():
     cfg = compose(["model=sdar", "model.path=someone/Model-900000B"])
-    assert site.check_disk(cfg).level == "failed"
-    assert estimate_disk(compose(["model=sdar", "model.path=someone/Model"])) is None
+    assert {(each.level, each.subject) for each in site.check_room(cfg, "local")} == {
+        ("failed", "disk"),
+        ("failed", "memory"),
+    }
+    (unknown,) = site.check_room(compose(["model=sdar", "model.path=someone/Model"]), "local")
+    assert unknown.level == "ok" and "not known" in unknown.text
+
+
+def test_a_rehearsal_trains_and_reloads_across_two_nodes(cli, slurm, here):
+    shown = cli("doctor", "--rehearse", *QUICK, here, "launcher.train.nodes=2", "trainer.memory.zero_stage=3")
+    assert "2 rank(s)" in shown and "Gloo sums over 2 ranks" in shown and "DeepSpeed ZeRO-3" in shown
+    assert "saved and reloaded" in shown and "a test program passes" in shown
+    assert shown.endswith("Ready.\n")
+    # A job may still be exiting after it has answered.
+    until(lambda: not doctor_jobs(), "the doctor's jobs to end", patience=60)
+
+
+def test_a_rehearsal_that_fails_gives_the_remedy_and_what_it_left_untried(cli, here):
+    broken = "launcher.tasks_per_node=2", "+launcher.env.GLOO_SOCKET_IFNAME=absent0"
+    shown = cli.refusal("doctor", "--rehearse", *SMALL, "launcher=local", here, *broken)
+    assert "sampler and trainer agree" in shown and "absent0" in shown and "`ip addr`" in shown
+    assert "not tried, because of that failure: collectives, training, checkpoint, vLLM" in shown

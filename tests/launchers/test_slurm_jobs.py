@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import yaml
-from cluster import completes, ended, job_field, logged, queue, shims
+from cluster import completes, ended, heavy_imports, job_field, logged, queue, shims
 from harness import (
     MINIMAL,
     call,
@@ -72,10 +72,12 @@ def test_failures_stop_the_graph_and_resumes_go_on_with_fresh_code(runs, tmp_pat
 
     # A stage raises. The edit comes after the submission, so the jobs do not see it.
     (tmp_path / "fail").touch()
-    launch(runs, *MINIMAL, "name=failing", *gated_reward(tmp_path), env=env)
+    # A job that holds a GPU leaves it to the monitor to tell MLflow.
+    launch(runs, *MINIMAL, "name=failing", "launcher.grade.gpus_per_node=1", *gated_reward(tmp_path), env=env)
     source.write_text(source.read_text() + "\nlog.warning('the edited code runs')\n")
     assert_failed("told to fail")
     assert "edited code" not in rlx("logs", run).stdout
+    assert [log for log in run.glob("launches/*/logs/*log.out") if "The run failed" in log.read_text()][1:]
     assert [job_field(stage(run, name, 1)["job_id"], "State") for name in ("grade", "train")] == [
         "FAILED",
         "CANCELLED",
@@ -134,8 +136,9 @@ def test_zero_3_on_two_nodes_agrees_with_one_process_and_one_failed_rank_ends_th
     os.kill(until(lambda: workers_in(run)[1:], "both ranks")[0], signal.SIGKILL)
     assert "SIGKILL" in ended(run)["cause"] and job_field(train, "State") == "FAILED" and not workers_in(run)
 
-    rlx("resume", run)
+    rlx("resume", run, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     completes(run)
+    assert heavy_imports(run, "train", 1) == {"torch", "transformers", "deepspeed"}
     local_weights(*settings)
     start, alone, spread = (
         load_file(folder / "model.safetensors")
@@ -173,15 +176,17 @@ def test_site_settings_with_awkward_text_reach_the_stages(tmp_path, empty_store)
 
 
 def test_a_refused_submission_leaves_no_orphans(runs):
+    unchecked = "launcher.refuse_unfit=false"
     sweep = ("-m", "launcher.train.partition=main,absent,later", "name='refused-${launcher.train.partition}'")
-    assert "nvalid partition" in refusal(launch(runs, *MINIMAL, *sweep, check=False))
+    assert "nvalid partition" in refusal(launch(runs, *MINIMAL, *sweep, unchecked, check=False))
     for run in (runs / "refused-main", runs / "refused-absent", runs / "refused-later"):
         assert not queue(run) and status(run)["state"] == "cancelled"
 
 
 def test_a_busy_controller_is_retried_without_a_duplicate(runs, tmp_path):
     # The second submission is accepted, but its answer is lost.
-    lost_answer = """echo >>"$0.calls"
+    lost_answer = """[[ $* == *--test-only* ]] && exec $real "$@"
+    echo >>"$0.calls"
     if [[ $(wc -l <"$0.calls") == 2 ]]; then
         $real "$@"; echo 'Socket timed out on send/recv operation' >&2; exit 1
     fi"""
@@ -191,6 +196,7 @@ def test_a_busy_controller_is_retried_without_a_duplicate(runs, tmp_path):
     assert sorted(label for _, label, _, _ in queue(runs / "busy")) == [
         "grade-1",
         "monitor-1",
+        "monitor-1-spare",
         "prepare",
         "sample-1",
         "train-1",

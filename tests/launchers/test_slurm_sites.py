@@ -109,7 +109,7 @@ def test_an_allocation_requeues_itself_at_its_time_limit(slurm, runs, tmp_path):
     settings = (*MINIMAL, *gated_reward(tmp_path), "epochs=2", "checkpoint.every=2", "launcher.train.nodes=2")
     (tmp_path / "hold").touch()
     done = launch(runs, *settings, "name=resident", "launcher=allocation", "launcher.timeout_min=1")
-    assert "Queues once" in done.stdout and len(queue(run)) == 2
+    assert "Queues once" in done.stdout and len(queue(run)) == 3
     job = stage(run, "train", 2)["job_id"]
     logged(run, job, "Asked to stop")
     assert job_field(job, "NumNodes") == "2"

@@ -8,12 +8,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlx.models import llada
+from rlx import load_policy
+from rlx.models.checkpoint import read_checkpoint
 from rlx.models.config import ModelConfig, TinyConfig
+from rlx.models.families import architecture_of
 from rlx.models.tiny import make_tiny_model
 
 PAD, MASK = 256, 259
-FULL_ATTENTION = ("Dream", "llada", "mmada")
+FULL_ATTENTION = ("Dream", "llada", "mmada", "a2d-qwen2", "a2d-qwen3")
+BLOCKS = ("sdar", "sdar_moe", "llada2_moe")
 # About one random token in twelve is among these, so responses end at uneven lengths.
 STOPS = list(range(20))
 
@@ -93,18 +96,20 @@ def read_files(folder):
 def stock_model(folder):
     fields = json.loads((folder / "config.json").read_text())
     weights, own_type = read_weights(folder), fields["model_type"]
-    if own_type in llada.MODEL_TYPES:
+    if own_type in ("llada", "mmada", "sdar_moe", "llada2_moe"):
         # The golden vectors check this translation.
-        fields = llada.llama_config(fields, fields["embedding_size"])
-        weights = {llada.llama_name(name): weight for name, weight in weights.items()}
+        fields = dict(read_checkpoint(folder).backbone_config)
+        weights = load_policy(folder, device="cpu").network.state_dict()
     del fields["model_type"]
     # With a padding id, transformers gives that token's embedding no gradient.
     fields.pop("pad_token_id", None)
-    kind = {"sdar": "qwen3", "Dream": "qwen2", "llada": "llama", "mmada": "llama"}.get(own_type, own_type)
+    kind = architecture_of(own_type).backbone
     config = AutoConfig.for_model(kind, **fields | {"torch_dtype": "float32"})
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    )
     model.load_state_dict(weights, strict=not config.tie_word_embeddings)
-    model.own_type = own_type
+    model.own_type = "bd3lm" if fields.get("a2d_variant") == "bd3lm" else own_type
     return model
 
 
@@ -112,6 +117,16 @@ def block_logits(model, tokens, block_size):
     blocks = torch.arange(len(tokens)) // block_size
     mask = torch.where(blocks[None, :] <= blocks[:, None], 0.0, -torch.inf)
     return model(torch.tensor([tokens]), attention_mask=mask[None, None]).logits[0]
+
+
+def left_padded_logits(model, prompt, response, block_size):
+    """As BD3LM's authors run it: pads, which are hidden and take no positions, fill the first block."""
+    pads = -len(prompt) % block_size
+    tokens = torch.tensor([[PAD] * pads + prompt + response])
+    places = torch.arange(tokens.shape[1])
+    seen = (places // block_size <= places[:, None] // block_size) & (places >= pads)
+    mask, positions = torch.where(seen, 0.0, -torch.inf)[None, None], (places - pads).clamp(min=0)[None]
+    return model(tokens, attention_mask=mask, position_ids=positions).logits[0, pads + len(prompt) :]
 
 
 def canvas_logits(model, prompt, response, decoding):
@@ -125,7 +140,7 @@ def canvas_logits(model, prompt, response, decoding):
 def slow_logprobs(model, prompt, completion, decoding):
     """For a diffusion model: one whole forward pass for each step, on exactly what that step saw."""
     temperature = decoding.temperature or 1
-    if model.own_type not in ("sdar", *FULL_ATTENTION):
+    if model.own_type not in (*BLOCKS, "bd3lm", *FULL_ATTENTION):
         logits = model(torch.tensor([prompt + completion.tokens])).logits[0, len(prompt) - 1 : -1]
         return (logits / temperature).log_softmax(-1)[range(len(logits)), completion.tokens]
     response = completion.tokens + completion.tail_tokens
@@ -133,7 +148,9 @@ def slow_logprobs(model, prompt, completion, decoding):
     by_step = {}
     for step in set(completion.step_map):
         seen = [token if when < step else MASK for token, when in zip(response, steps, strict=True)]
-        if model.own_type == "sdar":
+        if model.own_type == "bd3lm":
+            logits = left_padded_logits(model, prompt, seen, decoding.block_size)
+        elif model.own_type in BLOCKS:
             logits = block_logits(model, prompt + seen, decoding.block_size)[len(prompt) :]
         else:
             logits = canvas_logits(model, prompt, seen, decoding)

@@ -69,7 +69,7 @@ def converted(tmp_path_factory):
 def test_a_converted_model_reads_each_token_from_the_output_before_it(converted, block_size):
     decoding = Decoding(max_new_tokens=10, block_size=block_size, threshold=0.08, stop_ids=STOPS)
     policy, model, prompts = load_policy(converted), stock_model(converted), random_prompts([1, 4, 6, 12, 12])
-    assert policy.checkpoint.family == "block_diffusion"
+    assert policy.checkpoint.family.name == "block_diffusion"
     completions = policy.generate(prompts, decoding, concurrency=3)
     assert any(each.step_map != sorted(each.step_map) for each in completions)
     expected = []

@@ -7,12 +7,13 @@ from training.epochs import DECODING, GRPO, graded, settings, train
 from transformers import AutoModelForCausalLM
 
 from rlx import Decoding, RlxError, load_policy
+from rlx.algorithms.replay import replayed
 from rlx.models.adapt import adapt_model
 from rlx.models.config import LoraConfig, ModelConfig
+from rlx.models.merging import merge
+from rlx.models.saving import Snapshot, carry_out
 from rlx.models.source import pin_model
 from rlx.models.support import PACKED_TYPES
-from rlx.models.traces import Replay
-from rlx.training.lora import merge
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
 from rlx.world import World
@@ -111,7 +112,9 @@ def test_what_training_saves_is_the_trained_model_under_its_original_names(tmp_p
     )
     assert train(trainer, samples)["logprob_gap"] < 1e-5
     out.mkdir()
-    trainer.save_weights(out)
+    trainer.save_weights(out, snapshot := Snapshot())
+    assert not list(out.iterdir())
+    carry_out(snapshot.take_writes(), World())
     trainer.copy_weights_to(sampler)
     prompts = random_prompts([5])
     completions = sampler.generate(prompts, DECODING)
@@ -133,12 +136,14 @@ def test_a_scalar_head_learns_and_is_saved(tmp_path, name):
     base = causal_model(tmp_path / "base", *MODELS[name])
     trainer = Trainer(base, settings(), World(), "float32", scalar_head=True)
     pairs = [(each.prompt_ids, each.completion) for each in graded(base, [[1, 0]])]
-    examples = trainer.measure(pairs, DECODING, Replay())
-    losses = [trainer.step(examples, DECODING, lambda _, x: (x - 1).square().sum())[0] for _ in range(3)]
+    examples = replayed(trainer, pairs, DECODING)
+    losses = [
+        trainer.step(examples, DECODING, lambda _, x: ((x - 1).square().sum(), {}))["loss"] for _ in range(3)
+    ]
     assert losses[2] < losses[1] < losses[0]
     trainer.save_weights(tmp_path)
-    loaded = Scorer(tmp_path, settings(), World(), "float32", scalar_head=True).logprobs(examples, DECODING)
-    torch.testing.assert_close(loaded, trainer.logprobs(examples, DECODING), atol=0, rtol=0)
+    loaded = Scorer(tmp_path, settings(), World(), "float32", scalar_head=True).score(examples, DECODING)
+    torch.testing.assert_close(loaded, trainer.score(examples, DECODING), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("name", "longest"), [("gpt2", 64), ("long phi3", 32)])
@@ -179,7 +184,7 @@ def test_another_type_takes_new_tokens_and_becomes_block_diffusion(tmp_path):
     adapt_model(causal_model(tmp_path / "base", *PACKED["gpt_neox"]), tmp_path / "out", cfg, seed=0)
     policy, prompts = load_policy(tmp_path / "out"), [[1, 2, 260]]
     (completion,) = policy.generate(prompts, DECODING)
-    assert policy.checkpoint.family == "block_diffusion"
+    assert policy.checkpoint.family.name == "block_diffusion"
     assert policy.logprobs(prompts, [completion], DECODING)[0].tolist() == pytest.approx(
         completion.logprobs, abs=1e-4
     )

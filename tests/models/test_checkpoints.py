@@ -24,6 +24,13 @@ def published(tmp_path):
     return as_published(lively_model(tmp_path / "model"))
 
 
+def test_a_diffusion_model_stops_at_the_end_of_its_turn_only_if_told_to(published):
+    (published / "generation_config.json").write_text('{"eos_token_id": [7]}')
+    checkpoint = read_checkpoint(published)
+    assert 7 not in (own := checkpoint.stop_ids(Decoding()))
+    assert checkpoint.stop_ids(Decoding(stop_at_end_of_turn=True)) == [*own, 7]
+
+
 def test_a_sharded_bfloat16_checkpoint_loads_without_its_code(published):
     assert pin_model(ModelConfig(path=str(published))) == PinnedModel(str(published), None, "sdar")
     for dtype in ("float32", "bfloat16"):
@@ -58,7 +65,7 @@ def test_a_missing_or_truncated_file_is_named(published, file, kept):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "sdar_moe"}, "not supported"),
+        ({"model_type": "nemotron_labs_diffusion"}, "not supported"),
         ({"model_type": "llama"}, "autoregressive family"),
         ({"use_sliding_window": True, "sliding_window": 8}, "sliding-window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),

@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 from models.specimens import MASK, STOPS, lively_model, random_prompts
 
 from rlx import Completion, Decoding, RlxError, load_policy
+from rlx.kernels import SETTING
 from rlx.models import flex, packing
-from rlx.models.attention import SETTING
-from rlx.models.layout import CLEAN, autoregressive_layout, canvas_layout, trace_layout
+from rlx.models.families import architectures
+from rlx.models.layout import CLEAN
 from rlx.models.norms import fuse_norms
-from rlx.models.traces import whole_trace
-from rlx.sampling import cache, varlen
+from rlx.models.views import trace_views
+from rlx.sampling import cache, groups, padded, varlen
+from rlx.sampling.sequence import SpecialIds
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ARCHITECTURES = ["sdar", "llama", "Dream"]
@@ -26,6 +28,15 @@ ARCHITECTURES = ["sdar", "llama", "Dream"]
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def folder(request, tmp_path_factory):
     return lively_model(tmp_path_factory.mktemp("model"), request.param)
+
+
+@pytest.fixture
+def cache_sizes(monkeypatch):
+    sizes, make = [], cache.Cache.__init__
+    monkeypatch.setattr(
+        cache.Cache, "__init__", lambda self, *rest: make(self, *rest) or sizes.append(self.size)
+    )
+    return sizes
 
 
 def as_the_kernel_reads(mask):
@@ -54,14 +65,9 @@ def test_the_block_mask_follows_the_layouts_rule(kind, size, lengths):
     for prompt_length, length in lengths:
         (prompt,), steps = random_prompts([prompt_length]), random_prompts([length], length)[0]
         completion = Completion(tokens=[7] * length, step_map=[step % 3 for step in steps])
-        trace = whole_trace(prompt, completion)
-        layouts.append(
-            {
-                "sdar": trace_layout(trace, size, MASK),
-                "llama": autoregressive_layout(prompt, completion),
-                "Dream": canvas_layout(trace, length, MASK, 1),
-            }[kind]
-        )
+        family, decoding = architectures()[kind].family, Decoding(block_size=size, max_new_tokens=length)
+        views = trace_views(family, prompt_length, completion, decoding)
+        layouts += family.layouts(prompt, completion.tokens, views, decoding, SpecialIds(MASK))
     # Tokens are replaced by their row in this table: group, sequence (-1 in a prefix), block and stream.
     table, prefixes, numbered = [], {}, []
     for number, layout in enumerate(layouts):
@@ -93,6 +99,8 @@ def slow_flex(query, key, value, block_mask, **options):
 def slow_varlen(query, key, value, segments, longest, causal, scale):
     # The kernel leaves rows that are in no segment unwritten.
     output = torch.full_like(query, torch.nan)
+    logsumexp = output[:, :, :1].clone()
+    assert (segments[0].diff() >= 0).all()
     for (first, start, count), (last, _, _) in pairwise(segments.T.tolist()):
         assert 0 <= last - first <= longest[0] and count <= longest[1]
         assert not causal or last - first == count
@@ -100,7 +108,9 @@ def slow_varlen(query, key, value, segments, longest, causal, scale):
         output[first:last] = torch.nn.functional.scaled_dot_product_attention(
             *(each.transpose(0, 1) for each in (q, k, v)), is_causal=causal, scale=scale, enable_gqa=True
         ).transpose(0, 1)
-    return output
+        if not causal:
+            logsumexp[first:last] = (scale * torch.einsum("qhd,khd->qhk", q, k)).logsumexp(-1, keepdim=True)
+    return output, logsumexp
 
 
 def score_and_gradient(policy, prompts, completions, decoding):
@@ -110,6 +120,7 @@ def score_and_gradient(policy, prompts, completions, decoding):
     return logprobs.detach().cpu(), torch.cat([each.flatten() for each in gradients]).float().cpu()
 
 
+@pytest.mark.parametrize("folder", [*ARCHITECTURES, "llada2_moe", "a2d-qwen3-bd3lm"], indirect=True)
 def test_the_gpu_path_with_its_two_kernels_written_out_equals_the_dense_one(folder, monkeypatch):
     dense = load_policy(folder, device="cpu")
     decoding = Decoding(max_new_tokens=12, threshold=0.1, stop_ids=STOPS, use_cache=True, horizon=3)
@@ -121,7 +132,7 @@ def test_the_gpu_path_with_its_two_kernels_written_out_equals_the_dense_one(fold
     fuse_norms(fast.network)
     for module in (cache, packing):
         monkeypatch.setattr(module, "has_fast_kernels", lambda _: True)
-    monkeypatch.setattr(cache, "masked_attention", None)
+    monkeypatch.setattr(padded, "masked_attention", None)
     monkeypatch.setattr(varlen, "varlen_attention", slow_varlen)
     monkeypatch.setattr(flex, "_kernel", lambda: slow_flex)
     for found, completion in zip(fast.generate(prompts, decoding, concurrency=5), expected, strict=True):
@@ -129,6 +140,59 @@ def test_the_gpu_path_with_its_two_kernels_written_out_equals_the_dense_one(fold
         assert found.logprobs == pytest.approx(completion.logprobs, abs=1e-4)
     found = score_and_gradient(fast, prompts, expected, decoding)
     torch.testing.assert_close(found, scored, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fast", [False, True])
+@pytest.mark.parametrize("folder", ["sdar", "llama", "a2d-qwen3-bd3lm"], indirect=True)
+def test_a_prompt_stored_once_gives_what_its_copies_give(folder, fast, monkeypatch, cache_sizes):
+    policy, decoding = load_policy(folder, device="cpu"), Decoding(threshold=0.1, stop_ids=STOPS)
+    # One response in each group outlasts the next groups, which then find no room for their prompt.
+    counts, lengths = [9, 1, 3, 3, 3, 3], [61, 8, 30, 23, 36, 17]
+    prompts = [p for p, count in zip(random_prompts(lengths), counts, strict=True) for _ in range(count)]
+    budgets = [2 if prompt is before else 10 for before, prompt in pairwise([None, *prompts])]
+    monkeypatch.setenv(cache.SHARE_PROMPTS, "0")
+    expected = policy.generate(prompts, decoding, budgets=budgets)
+
+    monkeypatch.delenv(cache.SHARE_PROMPTS)
+    monkeypatch.setattr(cache, "has_fast_kernels", lambda _: fast)
+    monkeypatch.setattr(varlen, "varlen_attention", slow_varlen)
+    monkeypatch.setattr(varlen, "_BLOCKS_TOGETHER", 4)
+    smaller = groups.Groups.smaller
+    for room in (6, 3):
+        monkeypatch.setattr(groups.Groups, "smaller", lambda *a, n=room: smaller(*a)._replace(prompts=n))
+        completions = policy.generate(prompts, decoding, budgets=budgets, concurrency=14)
+        for found, completion in zip(completions, expected, strict=True):
+            assert replace(found, logprobs=[]) == replace(completion, logprobs=[])
+            assert found.logprobs == pytest.approx(completion.logprobs, abs=1e-4)
+    assert [size.prompts for size in cache_sizes] == [0, 6, 3]
+
+
+def test_only_samples_of_long_prompts_share_them(tmp_path, cache_sizes):
+    policy, decoding = load_policy(lively_model(tmp_path), device="cpu"), Decoding(max_new_tokens=8)
+    for lengths, samples in (([32, 20], 8), ([32, 20], 1), ([32, 3], 8)):
+        policy.generate([prompt for prompt in random_prompts(lengths) for _ in range(samples)], decoding)
+    assert [size.rows for size in cache_sizes] == [2 * 32 + 16 * 8, 2 * 40, 16 * 40]
+
+
+@pytest.mark.parametrize("change", [lambda each: each.transpose(0, 1), lambda each: each / np.log(2)])
+def test_a_kernel_with_another_log_sum_exp_is_refused(monkeypatch, change):
+    def changed(*arguments):
+        output, logsumexp = slow_varlen(*arguments)
+        return output, change(logsumexp)
+
+    monkeypatch.setattr(varlen, "varlen_attention", changed)
+    with pytest.raises(RlxError, match=f"misreads.*{cache.SHARE_PROMPTS}=0"):
+        varlen.require_partial_attention.__wrapped__(torch.device("cpu"), torch.float32)
+
+
+def test_a_kernel_that_takes_lengths_from_its_offsets_is_refused(monkeypatch):
+    def cumulative(query, key, value, segments, *rest):
+        counts = torch.minimum(segments[2], segments[1].diff(append=segments[1, -1:]))
+        return slow_varlen(query, key, value, torch.stack([*segments[:2], counts]), *rest)
+
+    monkeypatch.setattr(varlen, "varlen_attention", cumulative)
+    with pytest.raises(RlxError, match=f"misreads.*{SETTING}=dense"):
+        varlen.require_shared_keys.__wrapped__(torch.device("cpu"), torch.float32)
 
 
 def test_this_torch_has_the_flash_attention_arguments_that_are_used():
@@ -149,7 +213,7 @@ def test_an_unknown_choice_of_attention_is_refused(folder, monkeypatch):
 def test_the_kernels_are_as_close_to_float32_as_dense_masks_are_and_repeat_exactly(folder, monkeypatch):
     policy, exact = load_policy(folder, "bfloat16"), load_policy(folder, "bfloat16")
     exact.network.float()
-    long = policy.checkpoint.family != "full_attention"
+    long = not policy.checkpoint.family.has_canvas
     decoding = Decoding(max_new_tokens=200 if long else 12, threshold=0.1, stop_ids=[3])
     prompts = [prompt for prompt in random_prompts([301, 1, 130, 6]) for _ in range(8)]
 
@@ -167,6 +231,28 @@ def test_the_kernels_are_as_close_to_float32_as_dense_masks_are_and_repeat_exact
     monkeypatch.setenv(SETTING, "dense")
     dense, _ = errors()
     assert (fast < 1.5 * dense).all(), (fast, dense)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("folder", ["sdar", "llama"], indirect=True)
+def test_shared_prompts_are_as_close_to_float32_as_copies_are_and_repeat_exactly(
+    folder, monkeypatch, cache_sizes
+):
+    policy, exact = load_policy(folder, "bfloat16"), load_policy(folder, "bfloat16")
+    exact.network.float()
+    decoding = Decoding(max_new_tokens=64, threshold=0.1, stop_ids=[3])
+    prompts = [prompt for prompt in random_prompts([301, 9, 130, 6, 200]) for _ in range(8)]
+
+    @torch.no_grad()
+    def error(choice):
+        monkeypatch.setenv(cache.SHARE_PROMPTS, choice)
+        completions = policy.generate(prompts, decoding, concurrency=28)
+        sampled = torch.tensor([value for completion in completions for value in completion.logprobs])
+        return (sampled - torch.cat(exact.logprobs(prompts, completions, decoding)).cpu()).abs().mean()
+
+    copied, shared, again = map(error, "011")
+    assert shared == again and shared < 1.3 * copied, (copied, shared, again)
+    assert cache_sizes[1].rows < cache_sizes[0].rows / 2
 
 
 @on_a_gpu

@@ -10,13 +10,13 @@ from models.specimens import STOPS, lively_model, random_prompts, slow_logprobs,
 
 from rlx import Completion, Decoding, RlxError, load_policy
 from rlx.models import tiles
-from rlx.models.config import ARCHITECTURES
+from rlx.models.families import architectures
 from rlx.sampling.decoding import STRATEGIES, TARGETS
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {name: lively_model(tmp_path_factory.mktemp(name), name) for name in ARCHITECTURES}
+    return {name: lively_model(tmp_path_factory.mktemp(name), name) for name in architectures()}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ decodings = st.builds(
 )
 
 
-@pytest.mark.parametrize("architecture", ["sdar", "llama"])
+@pytest.mark.parametrize("architecture", ["sdar", "llama", "a2d-qwen3-bd3lm"])
 @given(decoding=decodings, lengths=st.lists(st.integers(1, 18), min_size=1, max_size=3))
 def test_trainer_equals_sampler(policies, architecture, decoding, lengths):
     prompts = random_prompts(lengths) * 2
@@ -67,7 +67,7 @@ def test_trainer_equals_an_uncached_sampler(policies, architecture, decoding, st
 
 
 @pytest.mark.parametrize("in_pieces", [False, True])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", architectures())
 def test_logprobs_and_gradients_equal_stock_transformers(folders, architecture, in_pieces, monkeypatch):
     policy, stock = load_policy(folders[architecture], device="cpu"), stock_model(folders[architecture])
     if in_pieces:

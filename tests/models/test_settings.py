@@ -11,7 +11,7 @@ IMPOSSIBLE = {
     ModelConfig: "architecture=gpt2 dtype=float16 max_prompt_tokens=0 tiny.hidden_size=30 tiny.kv_heads=3 "
     "prompt.format=plain prompt.start_with_think=true prompt.instructions.math=Solve",
     TrainerConfig: "shrink=0 post_num=-1 "
-    "method=ppo steps_per_epoch=0 lr=0 adam_beta2=1 clip=0 kl_coef=-1 average_over=groups "
+    "method=ppo steps_per_epoch=0 lr=0 adam_beta2=1 clip=0 kl_coef=-1 average_over=prompts "
     "advantage_scale=std max_group_accuracy=2 memory.zero_stage=4 memory.micro_batch_tokens=0",
     WarmStartConfig: "steps=-1 batch_size=0 target_accuracy=40 probe_every=0",
 }
@@ -28,6 +28,6 @@ def test_impossible_values_are_refused_by_name(schema):
 
 
 def test_tracerl_needs_a_diffusion_model():
-    TrainerConfig(name="grpo").check_family("block_diffusion")
+    TrainerConfig(name="grpo").check_family(ModelConfig(architecture="sdar").family)
     with pytest.raises(RlxError, match="trainer=grpo"):
-        TrainerConfig(name="tracerl").check_family("autoregressive")
+        TrainerConfig(name="tracerl").check_family(ModelConfig(architecture="qwen2").family)

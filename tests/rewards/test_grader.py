@@ -73,19 +73,24 @@ def test_the_function_may_be_async_and_name_only_some_columns(tmp_path):
         ("prompt, completion, a, b, **row", {"a": [1, 2], "b": [3]}),
         ("level, answer, a, b, row_level", {"level": "the prompt", "answer": "text", "row_level": 2}),
         ("p, c, input_ids, output_ids", {"input_ids": [1, 2], "output_ids": [3]}),
+        ("prompt, completions, prompt_ids, completion_ids, **row", {"completions": "text"}),
+        ("prompts, completions, a, b, **row", {"prompts": "the prompt", "completions": "text", "b": [3]}),
+        ("prompts, completions, *ids, **row", {"completions": "text", "ids": ([1, 2], [3])}),
+        ("question, solution_str, a, b", {"solution_str": "text", "a": [1, 2]}),
     ],
 )
 def test_parameters_get_what_they_name_or_else_what_their_place_holds(parameters, received):
     seen = {}
     function = eval(f"lambda {parameters}: seen.update(locals()) or 1", {"seen": seen})
-    UserFunction(function)(attempt("text", row={"prompt": "p", "answer": "7", "level": 2, "input_ids": [9]}))
+    row = {"prompt": "p", "answer": "7", "level": 2, "input_ids": [9]}
+    UserFunction(function, RewardConfig())([attempt("text", row=row)])
     assert {name: seen[name] for name in received} == received
 
 
 def test_a_misspelt_column_is_an_error_and_not_token_ids():
-    function = UserFunction(lambda prompt, completion, answer, level: 1)
+    function = UserFunction(lambda prompt, completion, answer, level: 1, RewardConfig())
     with pytest.raises(TypeError, match=r"'answer' is none of .*Answer, Level"):
-        function(attempt("", row={"Answer": "7", "Level": 2}))
+        function([attempt("", row={"Answer": "7", "Level": 2})])
 
 
 def test_only_a_finite_number_is_a_reward(tmp_path):
@@ -110,6 +115,7 @@ def test_the_pinned_text_runs_at_the_files_own_place(tmp_path):
     cfg = user_reward(tmp_path, source)
     sources = read_sources(cfg)
     (tmp_path / "mine.py").write_text("def reward(*_): return 0")
+    (tmp_path / "sibling.py").write_text("VALUE = 4")
     with Grader(cfg, sources) as grader:
         assert grader.grade([attempt("")])[0].reward == 3
 
@@ -217,15 +223,15 @@ def test_paths_are_made_absolute_or_left_out(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (None, "Cannot read the reward file"),
+        (None, "cannot read"),
         ("\ndef reward(:", "line 2, has a syntax error"),
         ("def other(): pass", "no function reward. It has: other"),
         (
             "import not_installed\ndef reward(*_): pass",
-            r"No module named 'not_installed' \(mine.py, line 1\)",
+            "mine.py, line 1: .*No module named 'not_installed'",
         ),
         ("def reward(text, answer): pass", r"must take \(prompt, completion"),
-        ("reward = 1", "not a callable"),
+        ("reward = 1", "defines no function reward"),
     ],
 )
 def test_a_faulty_file_is_refused_before_the_run(tmp_path, source, message):

@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from rewards.helpers import grade_with, per_test, program
@@ -24,6 +24,8 @@ def run(request, tmp_path, monkeypatch):
     hidden.mkdir(parents=True)
     for folder in (tmp_path, library, hidden):
         (folder / "file").write_text("kept")
+    (library / "deep").mkdir()
+    os.mkfifo(library / "deep" / "fifo")
     monkeypatch.setenv("API_TOKEN", "secret")
     cfg = RewardConfig(sandbox=SandboxConfig(**SMALL, readable=[str(library)], allow_unisolated=True))
     sandbox = Sandbox(cfg.sandbox, tmp_path / "sandbox", [hidden], ["seccomp", request.param])
@@ -73,6 +75,28 @@ def test_nothing_outside_the_scratch_folder_can_be_changed(run, tmp_path, change
         assert "[Errno" in run(f"path = '{path}'\n{change}")
         assert path.stat() == before
         assert not path.with_suffix(".new").exists()
+
+
+def test_a_fifo_in_a_readable_folder_cannot_be_reached(run, tmp_path):
+    path = tmp_path / "library/deep/fifo"
+    with open(os.open(path, os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0) as fifo:  # noqa: PTH123
+        fifo.write(b"ours")
+        run(f"os.read(os.open('{path}', os.O_RDONLY | os.O_NONBLOCK), 4)")
+        run(f"os.write(os.open('{path}', os.O_WRONLY), b'theirs')")
+        assert fifo.read(100) == b"ours"
+    with pytest.raises(RlxError, match="no folder or plain file"):
+        Sandbox(SandboxConfig(readable=[str(path)]), tmp_path / "other", [])
+
+
+@pytest.mark.parametrize("run", ["landlock"], indirect=True)
+def test_with_landlock_a_fifo_that_is_made_later_cannot_be_written(run, tmp_path):
+    path = tmp_path / "library/later"
+    cfg = RewardConfig(sandbox=SandboxConfig(readable=[str(path.parent)]))
+    writer = program(f"import os\nf = lambda: os.open('{path}', os.O_RDWR)", asserts=["assert f()"])
+    with closing(Sandbox(cfg.sandbox, tmp_path / "other", [])) as sandbox:
+        os.mkfifo(path)
+        assert "PermissionError" in per_test(grade_code(writer, cfg, sandbox, by_level=False), "error")[0]
+    assert "PermissionError" in run(f"os.open('{path}', os.O_RDWR)")
 
 
 def test_the_scratch_folder_is_writable_and_starts_empty(run):

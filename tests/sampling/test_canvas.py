@@ -7,36 +7,39 @@ import pytest
 from models.specimens import MASK, PAD, STOPS, lively_model, random_prompts
 
 from rlx import Decoding, load_policy
+from rlx.models.families.dream import DreamSequence
+from rlx.models.families.full_attention import CanvasSequence
 from rlx.sampling import engine
-from rlx.sampling.canvas import CanvasDraft, DreamDraft
-from rlx.sampling.strategies import Candidate
+from rlx.sampling.sequence import Candidate, SpecialIds
 
 STATIC = {"strategy": "low_confidence_static"}
 
 
-def steps_of(scores, kind=CanvasDraft, seed=0, **settings):
+def steps_of(scores, kind=CanvasSequence, seed=0, **settings):
     """The step map of one block whose candidates always have these scores. The last is a pad."""
     size = len(scores)
     decoding = Decoding(**{"max_new_tokens": size, "block_size": size, "steps_per_block": size} | settings)
-    draft = kind([MASK], decoding, seed, MASK, {PAD})
-    while not draft.done:
-        draft.advance([Candidate(PAD if at == size else 7, 0.0, scores[at - 1], 0.0) for at in draft.wanted])
-    assert draft.tokens == [MASK, *[7] * (size - 1), PAD]
-    return draft.completion().step_map
+    sequence = kind([MASK], decoding, seed, SpecialIds(MASK, {PAD}))
+    while not sequence.done:
+        sequence.advance(
+            [Candidate(PAD if at == size else 7, 0.0, scores[at - 1], 0.0) for at in sequence.wanted]
+        )
+    assert sequence.tokens == [MASK, *[7] * (size - 1), PAD]
+    return sequence.completion().step_map
 
 
 @pytest.mark.parametrize(
     ("kind", "settings", "steps"),
     [
-        (CanvasDraft, STATIC, [4, 2, 3, 1]),
-        (CanvasDraft, STATIC | {"steps_per_block": 3}, [3, 1, 2, 1]),
-        (CanvasDraft, STATIC | {"steps_per_block": 9}, [4, 2, 3, 1]),
-        (CanvasDraft, STATIC | {"pad_target_penalty": 2}, [4, 1, 2, 3]),
+        (CanvasSequence, STATIC, [4, 2, 3, 1]),
+        (CanvasSequence, STATIC | {"steps_per_block": 3}, [3, 1, 2, 1]),
+        (CanvasSequence, STATIC | {"steps_per_block": 9}, [4, 2, 3, 1]),
+        (CanvasSequence, STATIC | {"pad_target_penalty": 2}, [4, 1, 2, 3]),
         # A score at the threshold qualifies, and a dynamic step has no quota.
-        (CanvasDraft, {"threshold": 0.7, "steps_per_block": 1}, [3, 1, 2, 1]),
-        (DreamDraft, STATIC, [1, 4, 4, 3]),
-        (DreamDraft, STATIC | {"steps_per_block": 1}, [1, 2, 2, 2]),
-        (DreamDraft, {"threshold": 0.7}, [1, 2, 3, 2]),
+        (CanvasSequence, {"threshold": 0.7, "steps_per_block": 1}, [3, 1, 2, 1]),
+        (DreamSequence, STATIC, [1, 4, 4, 3]),
+        (DreamSequence, STATIC | {"steps_per_block": 1}, [1, 2, 2, 2]),
+        (DreamSequence, {"threshold": 0.7}, [1, 2, 3, 2]),
     ],
 )
 def test_which_candidates_a_step_commits(kind, settings, steps):

@@ -7,11 +7,17 @@ import pytest
 import torch
 
 from rlx import Decoding, RlxError
-from rlx.models.families import Dream, FullAttention
-from rlx.sampling.draw import draw
-from rlx.sampling.strategies import Candidate, choose
+from rlx.models.families.dream import Dream
+from rlx.models.families.full_attention import FullAttention
+from rlx.sampling.draw import draw, draw_for
+from rlx.sampling.sequence import SpecialIds
+from rlx.sampling.strategies import STRATEGIES, Block
 
 PROBABILITIES = [0.1, 0.4, 0.2, 0.3]
+
+
+def draw_of(family, mask_id):
+    return draw_for(family.sequence_type([1], Decoding(), 0, SpecialIds(mask_id)))
 
 
 def draws(mask_id=None, **settings):
@@ -56,7 +62,7 @@ def test_temperature_zero_reports_the_unfiltered_probability(mask_id, token):
 def test_dream_applies_top_p_before_top_k():
     logits, uniforms = torch.tensor(PROBABILITIES).log().expand(50, -1), torch.linspace(0, 0.99, 50).double()
     # Among all four tokens, 0.4 + 0.3 has not yet crossed 0.75.
-    candidates = Dream(0, frozenset()).draw(
+    candidates = draw_of(Dream, 0)(
         torch.nn.functional.pad(logits, (1, 0), value=-99), uniforms, Decoding(top_k=3, top_p=0.75)
     )
     found = {candidate.token: candidate.confidence for candidate in candidates}
@@ -77,7 +83,7 @@ def test_dream_scores_the_tempered_distribution_and_llada_the_models_own(family,
         torch.tensor([[*PROBABILITIES, 1e-20]]).log() / 0.5,
         Decoding(temperature=0.5, target=target),
     )
-    (candidate,) = family(4, frozenset()).draw(logits, torch.tensor([0.9]).double(), decoding)
+    (candidate,) = draw_of(family, 4)(logits, torch.tensor([0.9]).double(), decoding)
     assert candidate[:3] == pytest.approx((3, math.log(tempered[3]), expected[target]), abs=1e-6)
 
 
@@ -103,5 +109,14 @@ def test_non_finite_logits_are_an_error(bad):
     ],
 )
 def test_strategies(settings, step, chosen):
-    candidates = [Candidate(0, 0.0, *pair) for pair in [(0.5, 0.2), (0.9, 0.3), (0.2, 0.1), (0.9, 2.0)]]
-    assert sorted(choose(candidates, step, Decoding(**settings))) == chosen
+    decoding = Decoding(**settings)
+    block = Block(
+        step=step,
+        positions=[0, 1, 2, 3],
+        tokens=[7] * 4,
+        confidence=[0.5, 0.9, 0.2, 0.9],
+        entropy=[0.2, 0.3, 0.1, 2.0],
+        quota=decoding.quota(step),
+        decoding=decoding,
+    )
+    assert sorted(STRATEGIES[decoding.strategy](block)) == chosen

@@ -32,7 +32,7 @@ def test_default_seeds_follow_the_decodings(policy):
 
 
 def test_a_stop_token_cuts_the_response_and_the_rest_of_its_block_is_kept(policy):
-    block = 4 if policy.checkpoint.family == "block_diffusion" else 1
+    block = policy.checkpoint.own_block_size
     # Stop tokens in the prompt, even in the block that it shares with the response, end nothing.
     prompts, decoding = [[50, 51, 52, 53, 1, 2]] * 24, Decoding(max_new_tokens=8, stop_ids=[])
     stopped = policy.generate(prompts, replace(decoding, stop_ids=STOPS))

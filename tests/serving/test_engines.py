@@ -8,23 +8,25 @@ import sys
 import pytest
 
 from rlx import RlxError
+from rlx.models.config import ModelConfig
 from rlx.processes import Child
 from rlx.serving import sampler
 from rlx.serving.config import EngineConfig
 from rlx.serving.vllm import child_environment
 
+CAUSAL = ModelConfig(architecture="qwen2").family
 LINK = "import os, sys, time, multiprocessing.connection as c; link = c.Connection(int(sys.argv[1]))\n"
 
 
 @pytest.mark.parametrize(
     ("name", "family", "gpus", "installed", "expected"),
     [
-        ("auto", "autoregressive", True, True, True),
-        ("auto", "autoregressive", False, True, False),
-        ("auto", "autoregressive", True, False, False),
-        ("auto", "block_diffusion", True, True, False),
-        ("rlx", "autoregressive", True, True, False),
-        ("vllm", "autoregressive", False, True, True),
+        ("auto", CAUSAL, True, True, True),
+        ("auto", CAUSAL, False, True, False),
+        ("auto", CAUSAL, True, False, False),
+        ("auto", ModelConfig(architecture="sdar").family, True, True, False),
+        ("rlx", CAUSAL, True, True, False),
+        ("vllm", CAUSAL, False, True, True),
     ],
 )
 def test_when_vllm_is_chosen(monkeypatch, name, family, gpus, installed, expected):
@@ -37,11 +39,11 @@ def test_an_engine_that_cannot_start_is_refused(tmp_path):
     bare.write_text(f'#!/bin/sh\nexec {sys.executable} -IS "$@"\n')
     bare.chmod(0o755)
     for engine, family, message in [
-        (EngineConfig(name="vllm"), "full_attention", "no diffusion model"),
-        (EngineConfig(python=str(bare)), "autoregressive", "vLLM is not installed"),
-        (EngineConfig(python=str(tmp_path / "none")), "autoregressive", "Cannot run"),
-        (EngineConfig(options={"logprobs_mode": "raw_logits"}), "autoregressive", "left to rlx"),
-        (EngineConfig(options={"hf_token": "secret"}), "autoregressive", "Export HF_TOKEN"),
+        (EngineConfig(name="vllm"), ModelConfig(architecture="llada").family, "no diffusion model"),
+        (EngineConfig(python=str(bare)), CAUSAL, "vLLM is not installed"),
+        (EngineConfig(python=str(tmp_path / "none")), CAUSAL, "Cannot run"),
+        (EngineConfig(options={"logprobs_mode": "raw_logits"}), CAUSAL, "left to rlx"),
+        (EngineConfig(options={"hf_token": "secret"}), CAUSAL, "Export HF_TOKEN"),
     ]:
         with pytest.raises(RlxError, match=message):
             sampler.check_engine(engine, family)
@@ -53,6 +55,8 @@ def test_vllm_sees_its_own_gpus_and_no_rank(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,GPU-ab,7")
     environment = child_environment(sys.executable, [2, 3])
     assert "rank" not in environment.values()
+    # That sampler would need nvcc.
+    assert environment["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
     assert environment["CUDA_VISIBLE_DEVICES"] == "GPU-ab,7"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert child_environment(sys.executable, [2, 3])["CUDA_VISIBLE_DEVICES"] == "2,3"

@@ -16,10 +16,12 @@ from rlx.models.config import ModelConfig, PromptConfig
 from rlx.models.tokenizer import decode, load_tokenizer
 from rlx.serving import endpoint
 from rlx.serving.config import EngineConfig, JudgeConfig
-from rlx.serving.judge import open_judge
+from rlx.serving.judge import open_judge, try_judge
 
 KEY = "sk-test/0123456789abcdef"
 HANG, DROP = "hang", "drop"
+# How a reply that never ends begins: within its headers, and within its body.
+TRICKLES = [b"HTTP/1.1 200 OK\r\nX-Wait: ", b"HTTP/1.1 200 OK\r\nContent-Length: 100000\r\n\r\n"]
 
 
 def reply(content):
@@ -36,7 +38,11 @@ class Handler(BaseHTTPRequestHandler):
         step = self.server.script.pop(0) if self.server.script else None
         if step == HANG:
             self.server.ending.wait()
-        if step in (HANG, DROP):
+        if step in TRICKLES:
+            self.wfile.write(step)
+            while not self.server.ending.wait(0.02):
+                self.wfile.write(b" ")
+        if step in (HANG, DROP, *TRICKLES):
             return
         status, content, *headers = step or reply(body["messages"][-1]["content"].upper())
         data = (content if isinstance(content, str) else json.dumps(content)).encode()
@@ -65,8 +71,12 @@ def server(monkeypatch):
         server.shutdown()
 
 
+def judge_at(server, **changes):
+    return JudgeConfig(**{"url": server.url, "served_model": "big", "key_variable": "JUDGE_KEY"} | changes)
+
+
 def ask(server, questions=("why",), **changes):
-    cfg = JudgeConfig(**{"url": server.url, "served_model": "big", "key_variable": "JUDGE_KEY"} | changes)
+    cfg = judge_at(server, **changes)
     return open_judge(cfg, None, EngineConfig()).ask(questions, [2**40 + n for n in range(len(questions))])
 
 
@@ -101,6 +111,47 @@ def test_retries_end_in_an_error_and_not_in_a_verdict(server, failure, cause):
         ask(server, retries=2, timeout_s=0.2 if failure == HANG else 60)
 
 
+@pytest.mark.parametrize("trickle", TRICKLES)
+def test_a_reply_that_trickles_meets_the_deadline(server, trickle):
+    server.script = [trickle]
+    with pytest.raises(RlxError, match=r"no whole reply within 0\.3 s"):
+        ask(server, retries=0, timeout_s=0.3)
+
+
+def test_a_reasoning_model_gets_its_own_name_for_the_limit(server):
+    message = "'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
+    server.script = [(400, {"error": {"message": message, "code": "unsupported_parameter"}})]
+    assert ask(server, ["a", "b"], concurrency=1, retries=0, max_new_tokens=7) == ["A", "B"]
+    limits = [(body.get("max_tokens"), body.get("max_completion_tokens")) for *_, body in server.seen]
+    assert limits == [(7, None), (None, 7), (None, 7)]
+
+
+@pytest.mark.parametrize(
+    ("failure", "remedy"),
+    [
+        ((401, ""), "judge.key_variable"),
+        ((404, "no such model"), "judge.served_model"),
+        ((400, "Unsupported value: 'temperature'"), "judge.temperature=1"),
+        ((400, "This model's maximum context length is 4096"), "Lower judge.max_new_tokens"),
+        ((200, "<html>"), "Check judge.url"),
+        (DROP, "judge.try_first=false"),
+    ],
+)
+def test_a_trial_question_finds_a_mistake_at_once(server, failure, remedy):
+    server.script = [failure]
+    with pytest.raises(RlxError, match=remedy):
+        try_judge(judge_at(server))
+    try_judge(judge_at(server, try_first=False))
+    assert [body["max_tokens"] for *_, body in server.seen] == [JudgeConfig.max_new_tokens]
+
+
+@pytest.mark.parametrize("answer", [None, (429, "slow down"), HANG])
+def test_a_busy_endpoint_passes_its_trial_with_a_warning(server, caplog, answer):
+    server.script = [answer]
+    try_judge(judge_at(server, timeout_s=0.5 if answer == HANG else 60))
+    assert ("did not answer a trial" in caplog.text) == bool(answer)
+
+
 def test_a_closed_port_is_named(server):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -123,7 +174,13 @@ def test_retry_after_is_seconds_or_a_date(header, seconds):
 
 
 @pytest.mark.parametrize(
-    "refusal", [(400, {"error": "This model's maximum context length is 8"}), (413, ""), reply(None)]
+    "refusal",
+    [
+        (400, {"error": "This model's maximum context length is 8"}),
+        (400, {"error": {"message": "Flagged under our usage policy.", "code": "invalid_prompt"}}),
+        (413, ""),
+        reply(None),
+    ],
 )
 def test_a_question_that_is_turned_down_has_no_reply_and_the_rest_go_on(server, refusal):
     server.script = [refusal]

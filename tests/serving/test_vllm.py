@@ -14,8 +14,9 @@ from needs import need
 from safetensors.torch import load_file, save_file
 
 from rlx import Decoding, RlxError, load_policy
-from rlx.models.config import LoraConfig
+from rlx.models.config import LoraConfig, ModelConfig
 from rlx.models.lora import add_adapter, choose_adapter
+from rlx.models.tokenizer import load_tokenizer
 from rlx.serving.config import EngineConfig
 from rlx.serving.sampler import check_engine, open_sampler
 
@@ -36,7 +37,7 @@ def sampler(model):
     python = Path(os.environ.get("RLX_TEST_VLLM", Path.home() / ".cache/rlx/vllm/bin/python"))
     need(python.exists(), "needs vLLM: run .ci/install-vllm")
     engine = EngineConfig(name="vllm", python=str(python), options={"enforce_eager": True})
-    check_engine(engine, "autoregressive")
+    check_engine(engine, ModelConfig(architecture="qwen2").family)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONPATH", raising=False)
         patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
@@ -107,6 +108,27 @@ def test_an_interrupted_call_returns_what_it_has_and_leaves_nothing_behind(sampl
     assert all(len(part.tokens) < 1800 for part in parts)
     assert parts[3].tokens == []
     assert gap(model, sampler.generate(PROMPTS, DECODING), DECODING) < 1e-3
+
+
+def test_a_stream_takes_turns_as_they_come_and_stops_at_texts(sampler, model):
+    tokenizer, greedy = load_tokenizer(model), replace(DECODING, temperature=0, max_new_tokens=30)
+    policy = load_policy(model)
+    texts = (tokenizer.decode([token]) for token in policy.generate(PROMPTS, greedy)[1].tokens[9:])
+    decoding = replace(greedy, stop=[next(filter(str.isascii, texts))])
+    stream = sampler.stream(decoding, tokenizer, concurrency=3, longest=2000)
+    prompts, turns = dict(enumerate(PROMPTS)), []
+    for key, prompt in prompts.items():
+        stream.add(key, prompt, seed=0, budget=30)
+    while len(turns) < 12:
+        for key, completion in stream.step().items():
+            turns.append((prompts[key], completion))
+            prompts[key] = [*prompts[key], *completion.tokens, 40, 41]
+            stream.add(key, prompts[key], seed=0, budget=30)
+    ours = policy.generate([prompt for prompt, _ in turns], decoding)
+    assert "stop_text" in {each.stop_reason for each in ours}
+    for own, (_, completion) in zip(ours, turns, strict=True):
+        assert replace(completion, logprobs=[]) == replace(own, logprobs=[])
+        assert completion.logprobs == pytest.approx(own.logprobs, abs=1e-4)
 
 
 def test_bad_requests_are_refused_and_the_engine_lives_on(sampler, tmp_path):

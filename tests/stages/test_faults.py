@@ -7,6 +7,7 @@ import random
 import resource
 import signal
 import traceback
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +20,8 @@ from rlx.errors import RlxError
 from rlx.launchers.ending import complete
 from rlx.runs.metrics import reports
 from rlx.runs.shards import read_shard
-from rlx.stages.context import Context, Interrupted
+from rlx.stages.protocol import Interrupted
+from rlx.stages.runner import StageRunner
 from rlx.stages.walk import walk
 from rlx.tracking.tracker import Tracker
 
@@ -93,7 +95,10 @@ def die_at_a_new_rename(runs_dir, seen_file, skip):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("seed", [None, 1])
 def test_a_kill_at_every_publishing_point_changes_nothing(cfg, undisturbed, tmp_path, seed):
-    """Without a seed the points come in order, so each is hit. With one, lives have random lengths."""
+    """Without a seed the points come in order, so each is hit. With one, lives have random lengths,
+    and checkpoints are written in the background.
+    """
+    cfg = replace(cfg, checkpoint=replace(cfg.checkpoint, background=bool(seed)))
     (seen := tmp_path / "seen").touch()
     (runs_dir := tmp_path / "runs").mkdir()
     rng = random.Random(seed)
@@ -155,7 +160,7 @@ def test_constant_warnings_lose_nothing_and_redo_nothing(cfg, undisturbed, tmp_p
 def test_one_process_for_each_unit_gives_the_resident_result(cfg, undisturbed, tmp_path):
     launch = start(cfg, tmp_path)
     for unit in launch.pending():
-        with Context(launch.run, launch.cfg, launch.graph, cpus=1) as ctx:
+        with StageRunner(launch.run, launch.cfg, launch.graph, cpus=1) as ctx:
             walk(ctx, unit)
     complete(launch)
     assert results(launch) == results(undisturbed)

@@ -10,7 +10,8 @@ from inprocess import metric, results, trajectories, walk_through
 import rlx
 from rlx.config.compose import compose
 from rlx.errors import RlxError
-from rlx.reporting.disk import estimate_disk
+from rlx.estimates.disk import estimate_disk
+from rlx.estimates.sizes import model_sizes
 from rlx.runs.launch import Outcome
 from rlx.runs.metrics import score_records
 from rlx.runs.timing import spans, time_metrics
@@ -59,7 +60,7 @@ def check_commands(cli, launch):
     assert shown.count("  completion | ") == len(records)
     assert shown.count("  feedback   | ") == sum(bool(each["feedback"]) for each in records)
     assert ("  judge      | chunk 1: " in shown) == launch.cfg.reward.process.enabled
-    diffuses = any(agent.model.family != "autoregressive" for agent in launch.cfg.agents())
+    diffuses = any(agent.model.family.is_diffusion for agent in launch.cfg.agents())
     assert ('title="step ' in page.read_text()) == diffuses
 
 
@@ -82,7 +83,8 @@ def test_stale_epochs_sample_from_exactly_the_weights_that_far_back(run):
     # Just before pruning, there was one more checkpoint.
     folders = [*launch.run.path.glob("[ep]*"), launch.run.weights(5), launch.run.state(5)]
     peak = sum(file.stat().st_size for folder in folders for file in folder.rglob("*.safetensors"))
-    assert estimate_disk(launch.cfg).checkpoints == pytest.approx(peak, rel=0.1)
+    needed = estimate_disk(launch.cfg, model_sizes(launch.cfg, {}), "local", on_gpu=False)
+    assert needed.checkpoints == pytest.approx(peak, rel=0.1)
 
 
 def test_a_judge_scores_chunks_for_the_value_model(run):
@@ -106,7 +108,7 @@ def test_lora_keeps_small_checkpoints_and_merges_the_last(run):
     lora = ["trainer.lora.rank=2", "warm_start.steps=2", "trainer.reference_kl_coef=0.1"]
     launch = run("model=smollm", "model.special_tokens=['<tool>']", "model.dtype=float32", *lora)
     assert list(weights(launch.run.weights(2))) == ["adapter_model.safetensors"]
-    assert list(weights(launch.run.final)) == ["model.safetensors"]
+    assert sorted(weights(launch.run.final)) == ["adapter/adapter_model.safetensors", "model.safetensors"]
     decoding = rlx.Decoding(max_new_tokens=3, temperature=0)
     final, adapted, start = (
         rlx.load_policy(path).generate([[5, 6]], decoding)[0].logprobs
@@ -139,7 +141,7 @@ def test_a_mixed_team_grows_a_crossed_tree_and_is_evaluated_on_chains(run):
     assert metric(launch, "eval/dynamic/reward")[0] == rewards[1]
     for name, family in (("aux", "autoregressive"), ("main", "block_diffusion")):
         assert metric(launch, f"train/{name}/grad_norm")[0] > 0
-        assert rlx.load_policy(launch.run.final / name).checkpoint.family == family
+        assert rlx.load_policy(launch.run.final / name).checkpoint.family.name == family
 
 
 def test_a_group_that_is_good_enough_gets_no_further_turn(run):

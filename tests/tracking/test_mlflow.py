@@ -1,4 +1,6 @@
 import os
+import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,6 +12,7 @@ from multiprocessing import get_context
 from subprocess import PIPE
 
 import pytest
+import requests
 from fabricate import IDLE, TEXTS, advance, new_launch
 from harness import RLX, processes_in, rlx, tracked, until
 
@@ -19,7 +22,7 @@ from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
 from rlx.runs.publish import write_json
 from rlx.tracking import lease as leases
-from rlx.tracking.store import client_class
+from rlx.tracking.store import choose_uri, client_class, sqlite_file, sqlite_uri
 from rlx.tracking.tracker import Tracker, tracking_problem
 
 
@@ -53,7 +56,7 @@ def test_sixteen_runs_share_a_store_that_does_not_exist_yet(tmp_path):
     assert runs["run-7"][0].data.params["seed"] == "7"
 
 
-def test_the_store_follows_a_run_through_failure_lost_epochs_and_its_own_loss(tmp_path):
+def test_the_store_follows_a_run_through_failure_lost_epochs_and_its_own_loss(tmp_path, monkeypatch):
     first = new_launch(tmp_path / "run", epochs=3)
     advance(first, 3, states={1}, loss=5.0)
     first.decide(Outcome("failed", "a reason"))
@@ -84,8 +87,15 @@ def test_the_store_follows_a_run_through_failure_lost_epochs_and_its_own_loss(tm
         try:
             said = [ui.stdout.readline() for _ in range(4)]
             assert f"http://127.0.0.1:{port}/" in said[0] and f"ssh -N -L {port}:127.0.0.1:{port} " in said[2]
-            record, history = tracked(f"http://127.0.0.1:{port}")["run"]
-            assert len(processes_in(moved)) > 1
+            address, token = f"http://127.0.0.1:{port}", re.search(r"token=([\w-]+)", said[0])[1]
+            create, body = f"{address}/api/2.0/mlflow/experiments/create", {"name": "new"}
+            for wrong in ({}, {"params": {"token": "é"}}, {"cookies": {f"rlx-ui-{port}": token[:-1]}}):
+                assert requests.post(create, json=body, **wrong).status_code == 401
+            with requests.Session() as browser:
+                assert "<html" in browser.get(said[0].split()[1]).text
+                assert browser.post(create, json=body).ok
+            monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", token)
+            record, history = tracked(address)["run"]
         finally:
             ui.send_signal(signal.SIGINT)
     assert (record.info.status, history) == ("FINISHED", true)
@@ -112,6 +122,76 @@ def test_a_run_is_named_for_its_place_in_the_sweep_and_carries_its_jobs_settings
     assert set(zip(table.purpose, table.epoch, strict=True)) == {("eval", 0), ("eval", 1), ("train", 1)}
     assert {TEXTS[0], TEXTS[2]} <= set(table.completion)
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"hunter2" in file.read_bytes()]
+
+
+def test_copies_moves_and_a_deleted_experiment_in_a_folder_with_signs_of_a_uri(tmp_path):
+    folder = tmp_path / "why? 50%25 #1"
+    uri = sqlite_uri(folder / "mlflow.db")
+
+    def update(path):
+        assert Tracker(Launch(Run.open(path), 1)).flush() is None
+        return {name: record for name, (record, _) in tracked(uri).items()}
+
+    launch = new_launch(folder / "first", label="seed=1", epochs=1, tracking={"uri": uri})
+    advance(launch, 1)
+    write_json(launch.window_file(1), {"prepare": "7"})
+    original = update(folder / "first")["first"].info.run_id
+    assert (folder / "mlflow-artifacts" / original / "artifacts/config.yaml").exists()
+
+    # Only the store knows where the original has gone.
+    shutil.copytree(folder / "first", folder / "copy")
+    (tmp_path / "far").mkdir()
+    moved = (folder / "first").rename(tmp_path / "far/moved")
+    assert update(moved)["moved"].info.run_id == original
+    found = update(folder / "copy")
+    assert found["moved"].info.run_id == original != found["copy"].info.run_id
+    assert found["copy"].data.tags["rlx.copied_from"] == str(moved)
+    assert found["copy"].info.run_name == "copy" and "rlx.slurm_jobs" not in found["copy"].data.tags
+
+    client_class()(uri).delete_experiment(found["copy"].info.experiment_id)
+    assert set(update(moved)) == {"moved"}
+    assert {path.name for path in tmp_path.iterdir()} == {folder.name, "far"}
+
+
+def test_a_stores_own_options_are_no_part_of_its_file(tmp_path, monkeypatch):
+    (folder := tmp_path / "a?b").mkdir()
+    monkeypatch.chdir(folder)
+    uri = choose_uri("sqlite:///store.db?timeout=9")
+    assert sqlite_file(uri) == folder / "store.db" and uri.endswith("/a%3Fb/store.db?timeout=9")
+
+
+NO_LOCKS = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <errno.h>
+int fcntl64(int file, int command, void *argument) {
+    /* F_GETLK, F_SETLK and F_SETLKW */
+    if (command >= 5 && command <= 7) { errno = ENOSYS; return -1; }
+    return ((int (*)(int, int, void *)) dlsym(RTLD_NEXT, "fcntl64"))(file, command, argument);
+}
+int fcntl(int file, int command, void *argument) { return fcntl64(file, command, argument); }
+"""
+
+
+def test_a_file_system_without_locks_is_named_with_the_remedy(tmp_path):
+    library = tmp_path / "no_locks.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=NO_LOCKS, text=True, check=True
+    )
+    program = "import sys; from rlx.tracking.store import create_store; create_store(sys.argv[1])"
+    command = [sys.executable, "-c", program, sqlite_uri(tmp_path / "mlflow.db")]
+    env = os.environ | {"LD_PRELOAD": str(library)}
+    said = subprocess.run(command, env=env, capture_output=True, text=True, check=False).stderr
+    assert "RlxError: MLflow's SQLite store needs file locks" in said and "tracking.uri" in said
+    assert not list(tmp_path.rglob("*.db"))
+
+
+def test_a_metric_name_that_mlflow_refuses_holds_up_no_other(tmp_path):
+    launch = new_launch(tmp_path / "run", epochs=1)
+    advance(launch, 1, measured={"train/components/pass@1": 0.5, "train/components/../a//": 1})
+    assert Tracker(launch).flush() is None
+    history = tracked(tmp_path)["run"][1]
+    assert history["train/components/pass_1"] == [(1, 0.5)] and history["train/loss"] == [(1, 1)]
 
 
 def test_ui_refuses_a_taken_port_and_explains_a_damaged_store(tmp_path, cli):

@@ -1,13 +1,19 @@
 """Graded epochs to train on, and the loss that they should give, written out from the formulas."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import torch
 from models.specimens import STOPS, random_prompts, slow_logprobs, stock_model
 from safetensors.torch import load_file
 
 from rlx import Decoding, load_policy
+from rlx.algorithms.method import Method
+from rlx.algorithms.policy_gradient import update_policy
+from rlx.algorithms.replay import replayed
 from rlx.training.config import MemoryConfig, TrainerConfig
-from rlx.training.reinforce import reinforce
+from rlx.training.loop import StepLoop
 from rlx.trajectory import Grade, Trajectory
 
 DECODING = Decoding(max_new_tokens=10, temperature=0.8, threshold=0.08, stop_ids=STOPS)
@@ -19,6 +25,13 @@ GRPO = {
     "drop_constant_groups": False,
     "kl_coef": 0.0,
     "average_over": "sequences",
+}
+_OWN = Path(__file__).with_name("own_method.py")
+OWN_METHOD = {
+    "advantage": f"{_OWN}:fading",
+    "masking": f"{_OWN}:fixed_views",
+    "loss": f"{_OWN}:pooled",
+    "loss_options": {"beta": 0.3},
 }
 
 
@@ -46,10 +59,28 @@ def graded(folder, rewards=REWARDS, seed=0):
     ]
 
 
-def train(trainer, trajectories, resume=None, epoch=1, **more):
-    return list(reinforce(trainer, trajectories, DECODING, epoch=epoch, seed=1, resume=resume, **more))[
-        -1
-    ].metrics
+def method_of(trainer):
+    return Method(trainer.cfg, trainer.checkpoint.family, trainer.checkpoint.own_stop_ids)
+
+
+def update(trainer, trajectories, loop=None, epoch=1, decoding=DECODING, **more):
+    loop = loop or StepLoop()
+    return update_policy(
+        trainer, method_of(trainer), trajectories, decoding, loop, epoch=epoch, seed=1, **more
+    )
+
+
+def train(trainer, trajectories, loop=None, **more):
+    return update(trainer, trajectories, loop, **more).metrics
+
+
+def stored(loop):
+    """Its snapshot, as it comes back from a file."""
+    return json.loads(json.dumps(loop.snapshot()))
+
+
+def replay(model, trajectories):
+    return replayed(model, [(each.prompt_ids, each.completion) for each in trajectories], DECODING)
 
 
 def read_state(folder):

@@ -1,18 +1,17 @@
 """Pairs to train on, and checks that supervised and preference training share."""
 
-import json
-
 import torch
 from models.specimens import random_prompts, read_files
-from training.epochs import DECODING, first_gradient, settings
+from training.epochs import DECODING, first_gradient, settings, stored
 
 from rlx import load_policy
+from rlx.algorithms.dpo import update_dpo
+from rlx.algorithms.pairs import Choice, Pair
+from rlx.algorithms.reward_model import fit
+from rlx.algorithms.supervised import update_sft
 from rlx.models.tokenizer import load_tokenizer
-from rlx.training.preferences.dpo import prefer
-from rlx.training.preferences.pairs import Choice, Pair
-from rlx.training.preferences.reward_model import fit
+from rlx.training.loop import StepLoop
 from rlx.training.scorer import Scorer
-from rlx.training.supervised import imitate
 from rlx.training.trainer import Trainer
 
 
@@ -58,19 +57,23 @@ def save_all(trainers, folder):
 
 
 def assert_resumes_anywhere(folder, starts, new_trainer, run):
-    """`run(trainers, resume)` ends with the same bits and metrics from every snapshot that it yields."""
+    """`run(trainers, loop)` ends with the same bits and metrics from wherever it can stop. Returns those."""
     trainers, stops = [new_trainer(start) for start in starts], []
-    for number, last in enumerate(run(trainers, None)):
-        expected = save_all(trainers, folder / f"stop{number}")
-        stops.append(json.dumps(last.snapshot()))
-    assert len(stops) == last.step == last.steps > 2
+
+    def keep(loop):
+        save_all(trainers, folder / f"stop{len(stops)}")
+        stops.append(stored(loop))
+
+    metrics = run(trainers, StepLoop(may_stop=keep))
+    expected = save_all(trainers, folder / "end")
+    assert len(stops) >= metrics["steps"] - 1 > 1
     for number, snapshot in enumerate(stops):
-        trainers = [new_trainer(folder / f"stop{number}/{place}/weights") for place in range(len(starts))]
-        for place, trainer in enumerate(trainers):
+        resumed = [new_trainer(folder / f"stop{number}/{place}/weights") for place in range(len(starts))]
+        for place, trainer in enumerate(resumed):
             trainer.load_state(folder / f"stop{number}/{place}/state")
-        *_, resumed = run(trainers, json.loads(snapshot))
-        assert resumed.metrics == last.metrics
-        assert save_all(trainers, folder / f"end{number}") == expected
+        assert run(resumed, StepLoop(snapshot)) == metrics
+        assert save_all(resumed, folder / f"end{number}") == expected
+    return stops
 
 
 def learn_from_pairs(root, name, world):
@@ -81,11 +84,12 @@ def learn_from_pairs(root, name, world):
     team = [Trainer(start, cfg, world, "float32") for start in starts]
     references = [Scorer(start, cfg, world, "float32") for start in starts]
     judge = Trainer(starts[0], cfg, world, "float32", scalar_head=True)
-    epochs = [
-        imitate(team[0], [([1, 2, first], [first, 0]) for first in range(30, 35)], DECODING, 0),
-        prefer(team, pairs, [DECODING] * 2, seed=0, references=references),
-        fit(judge, load_tokenizer(starts[0]), ["aux", "main"], pairs, cfg.preferences, seed=0),
+    metrics = [
+        update_sft(
+            team[0], [([1, 2, first], [first, 0]) for first in range(30, 35)], DECODING, StepLoop(), seed=0
+        ),
+        update_dpo(team, pairs, [DECODING] * 2, StepLoop(), seed=0, references=references),
+        fit(judge, load_tokenizer(starts[0]), ["aux", "main"], pairs, cfg.preferences, StepLoop(), seed=0),
     ]
-    metrics = [list(epoch)[-1].metrics for epoch in epochs]
     save_all([*team, judge], root / name)
     return metrics

@@ -1,26 +1,28 @@
 """What each rank runs for test_zero.py. The same functions, run by one process, give the expected results."""
 
 import json
+import os
 import pickle
 import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
-from training.epochs import DECODING, GRPO, settings, train
+from training.epochs import DECODING, GRPO, OWN_METHOD, replay, settings, train
 from training.pairings import learn_from_pairs
 
 from rlx import RlxError, load_policy
+from rlx.algorithms.supervised import warm_start
+from rlx.models import deferred
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.config import LoraConfig
-from rlx.models.traces import Replay
 from rlx.training.config import WarmStartConfig
-from rlx.training.reinforce import reinforce
+from rlx.training.loop import StepLoop
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
-from rlx.training.value.config import ValueConfig
-from rlx.training.warm_start import warm_start
+from rlx.training.value_config import ValueConfig
 from rlx.world import World
 
 # Three steps of several micro-batches, with a gradient that is clipped.
@@ -29,6 +31,7 @@ RECIPE = {"steps_per_epoch": 3, "weight_decay": 0.1, "max_grad_norm": 0.5}
 CASES = {
     "zero1": ("untied", "float32", {"zero_stage": 1}),
     "zero2": ("tied", "float32", {"zero_stage": 2}),
+    "zero2-overlap": ("untied", "float32", {"zero_stage": 2}),
     "zero3": ("untied", "float32", {"zero_stage": 3}),
     "zero2-offload": ("untied", "float32", {"zero_stage": 2, "offload": True}),
     "zero3-offload": ("tied", "float32", {"zero_stage": 3, "offload": True, "gradient_checkpointing": True}),
@@ -39,11 +42,14 @@ CASES = {
     "zero2-lora": ("qwen2", "float32", {"zero_stage": 2}),
     "zero3-lora": ("qwen2", "bfloat16", {"zero_stage": 3, "gradient_checkpointing": True}),
     "zero3-plain": ("mistral", "float32", {"zero_stage": 3, "gradient_checkpointing": True}),
+    "zero3-llada2": ("llada2_moe", "float32", {"zero_stage": 3, "gradient_checkpointing": True}),
+    "zero3-moe-lora": ("sdar_moe", "float32", {"zero_stage": 3}),
 }
 # LLaDA's rows of one response go to several ranks. Dream's responses have one row each, so ranks are idle.
 REPLAYS = {"llada": {"shrink": 2, "post_num": 1}, "Dream": {"shrink": 12}}
 # By model type.
 RECIPES = REPLAYS | {"qwen2": GRPO | {"lora": LoraConfig(rank=2)}, "mistral": GRPO}
+RECIPES |= {"llada2_moe": {}, "sdar_moe": {"lora": LoraConfig(rank=2), "max_grad_norm": 0.1}}
 
 
 def new_trainer(weights, world, dtype="float32", memory=None):
@@ -69,11 +75,19 @@ def two_epochs(root, name, world, model, dtype, memory):
     trainer = new_trainer(root / model, world, dtype, memory)
     # Rounded rotary frequencies would part the trainer from the sampler, but only at long lengths.
     assert {buffer.dtype for buffer in trainer._engine.forward.buffers()} == {torch.float32}
-    for progress in reinforce(trainer, uneven, DECODING, epoch=1, seed=1):
-        if progress.step == 1:
+    snapshots = []
+
+    def keep(loop):
+        if loop.totals.get("steps") == 1:
             save(trainer, root / name / "warned")
-            snapshot = json.dumps(progress.snapshot())
-    metrics = [progress.metrics, train(trainer, constant), train(trainer, sparse)]
+            snapshots.append(json.dumps(loop.snapshot()))
+
+    metrics = [
+        train(trainer, uneven, StepLoop(may_stop=keep)),
+        train(trainer, constant),
+        train(trainer, sparse),
+    ]
+    (snapshot,) = snapshots
     save(trainer, root / name / "end")
     sampler = load_policy(root / model, dtype)
     trainer.copy_weights_to(sampler)
@@ -85,21 +99,21 @@ def two_epochs(root, name, world, model, dtype, memory):
 def finish(root, source, name, snapshot, world, model, dtype, memory):
     uneven, sparse, _ = pickle.loads((root / f"{model}.pickle").read_bytes())
     trainer = restore(root / source / "warned", world, dtype, memory)
-    metrics = train(trainer, uneven, resume=json.loads(snapshot))
+    metrics = train(trainer, uneven, StepLoop(json.loads(snapshot)))
     train(trainer, sparse)
     save(trainer, root / name / "resumed")
     return metrics
 
 
-def imitate(root, name, world):
+def warm_up(root, name, world):
     examples = [([1, 2, first], [first, first + 1, 0]) for first in range(30, 35)]
     cfg = WarmStartConfig(steps=2, batch_size=4, lr=1e-3, target_accuracy=1.0, probe_every=1)
     trainer_cfg = settings({"zero_stage": 3})
     trainer = Trainer(root / "untied", replace(trainer_cfg, lr=cfg.lr), world, "float32")
-    *_, last = warm_start(trainer, examples, cfg, DECODING, 0)
+    metrics = warm_start(trainer, examples, cfg, DECODING, StepLoop(), seed=0)
     (root / name).mkdir(exist_ok=True)
     trainer.save_weights(root / name)
-    return last.metrics
+    return metrics
 
 
 def with_every_term(root, name, world):
@@ -121,12 +135,43 @@ def with_every_term(root, name, world):
     return metrics
 
 
+def with_own_method(root, name, world, stage):
+    """A loss that pools over views which lie on several ranks. At stage 3 it trains adapters."""
+    fields = GRPO | OWN_METHOD | {"lora": LoraConfig(rank=2 if stage == 3 else None), "steps_per_epoch": 2}
+    cfg = settings({"micro_batch_tokens": 60, "zero_stage": stage}, **fields)
+    policy, frozen = (kind(root / "llada", cfg, world, "float32") for kind in (Trainer, Scorer))
+    metrics = train(policy, pickle.loads((root / "llada.pickle").read_bytes())[0][:4], reference=frozen)
+    save(policy, root / f"{name}{stage}")
+    return metrics
+
+
 def is_freed(root, world, stage):
     trainer = new_trainer(root / "untied", world, "float32", {"zero_stage": stage})
     train(trainer, pickle.loads((root / "untied.pickle").read_bytes())[0][:4])
     parameters = [weakref.ref(parameter) for parameter in trainer._network.parameters()]
     trainer.close()
     return not any(parameter() is not None for parameter in parameters)
+
+
+def experts_in_bfloat16(root, world):
+    """The most whole parameters that exist while loading, and the dtypes that the routers end up with."""
+    from rlx.training import zero
+
+    whole, read = [], []
+
+    def fill(parameter):
+        # Nothing was read before its turn.
+        assert parameter.isnan().all()
+        deferred.fill(parameter)
+        read.append(parameter)
+        whole.append(sum(each.numel() > 0 for each in read))
+
+    with mock.patch.object(zero, "fill", fill):
+        trainer = new_trainer(root / "llada2_moe", world, "bfloat16", {"zero_stage": 3})
+    train(trainer, pickle.loads((root / "llada2_moe.pickle").read_bytes())[1])
+    save(trainer, root / "experts")
+    router = trainer._network.model.layers[0].mlp.gate
+    return [max(whole), str(router.weight.dtype), str(router.e_score_correction_bias.dtype)]
 
 
 def failure(action, *arguments):
@@ -140,11 +185,9 @@ def failure(action, *arguments):
 def failures(root, world, memory):
     trainer = new_trainer(root / "untied", world, "float32", memory)
     uneven = pickle.loads((root / "untied.pickle").read_bytes())[0]
-    examples = trainer.measure(
-        [(each.prompt_ids, each.completion) for each in uneven[:1]], DECODING, Replay()
-    )
+    examples = replay(trainer, uneven[:1])
     # The root of zero is finite, and its slope is not.
-    gradient = failure(trainer.step, examples, DECODING, lambda _, x: (x - x.detach()).sum().sqrt())
+    gradient = failure(trainer.step, examples, DECODING, lambda _, x: ((x - x.detach()).sum().sqrt(), {}))
     return {"gradient": gradient, "write": failure(trainer.save_weights, root / "blocked")}
 
 
@@ -174,13 +217,16 @@ def main(root):
     behave_like_a_large_model()
     world, results = World.join(), {}
     for name, case in CASES.items():
+        os.environ["RLX_OVERLAP"] = str(int(name == "zero2-overlap"))
         results[name] = result = two_epochs(root, name, world, *case)
         result["resumed"] = finish(root, name, name, result["snapshot"], world, *case)
     alone = (root / "alone.snapshot").read_text()
     finish(root, "alone-untied-float32", "from-alone", alone, world, *CASES["zero3"])
-    results["warm"] = imitate(root, "warm", world)
+    results["warm"] = warm_up(root, "warm", world)
     results["pairs"] = learn_from_pairs(root, "pairs", world)
     results["terms"] = with_every_term(root, "terms", world)
+    results["own"] = [with_own_method(root, "own", world, stage) for stage in (1, 2, 3)]
+    results["experts"] = experts_in_bfloat16(root, world)
     results["freed"] = [is_freed(root, world, stage) for stage in (1, 2, 3)]
     results["failures"] = [
         failures(root, world, CASES[name][2]) for name in ("zero1", "zero2-offload", "zero3")

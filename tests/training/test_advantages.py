@@ -7,8 +7,9 @@ from itertools import product
 
 import pytest
 
-from rlx import Completion, RlxError
-from rlx.training.advantages import group_advantages, select_groups, trained
+from rlx import Completion, Group, RlxError
+from rlx.algorithms.advantages import group_relative
+from rlx.algorithms.groups import form_groups, trained
 from rlx.training.config import TrainerConfig
 from rlx.trajectory import Grade, Trajectory
 
@@ -43,9 +44,15 @@ def crossed(table):
     ]
 
 
+def group_advantages(groups, baseline, scale):
+    everyone = [reward for rewards in groups for reward in rewards]
+    groups = [Group(rewards=rewards, trained_rewards=everyone) for rewards in groups]
+    return [group_relative(group, baseline=baseline, scale=scale) for group in groups]
+
+
 def returns(trajectories, agent=0, **fields):
     cfg = TrainerConfig(drop_constant_groups=False, **fields)
-    return [group.returns for group in select_groups(trajectories, cfg, agent)]
+    return [group.rewards for group in form_groups(trajectories, cfg, agent)]
 
 
 @pytest.mark.parametrize(
@@ -86,15 +93,15 @@ def test_which_groups_are_kept():
     trajectories = node([1, 1]) + node([1, 0, 0, 0, 0], 1) + node([1] + [0] * 5, 2) + node([1, None], 3)
 
     def kept(**settings):
-        groups = select_groups(trajectories, TrainerConfig(**settings))
+        groups = form_groups(trajectories, TrainerConfig(**settings))
         return [(group.members[0].task, len(group.members)) for group in groups]
 
     assert kept() == [(1, 5), (2, 6)]
     assert kept(min_group_accuracy=0.2, max_group_accuracy=0.8) == [(1, 5)]
     assert kept(drop_constant_groups=False) == [(0, 2), (1, 5), (2, 6), (3, 1)]
-    assert select_groups(node([None, None]), KEEP_ALL) == []
+    assert form_groups(node([None, None]), KEEP_ALL) == []
     with pytest.raises(RlxError, match="no finite reward"):
-        select_groups(node([1, math.nan]), KEEP_ALL)
+        form_groups(node([1, math.nan]), KEEP_ALL)
 
 
 def test_returns_are_discounted_up_the_tree():
@@ -132,9 +139,9 @@ def test_only_one_copy_of_each_surviving_completion_is_trained():
 
 def test_a_joint_action_is_not_counted_twice():
     with pytest.raises(ValueError, match="two trajectories"):
-        select_groups([acted(1, sample=0, turn=1, parent=parent) for parent in (0, 1)], KEEP_ALL)
+        form_groups([acted(1, sample=0, turn=1, parent=parent) for parent in (0, 1)], KEEP_ALL)
 
 
 def test_filtering_needs_no_torch():
-    code = "import sys, rlx.training.advantages; sys.exit('torch' in sys.modules)"
+    code = "import sys, rlx.algorithms.groups; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -8,10 +8,13 @@ from training.epochs import DECODING, settings
 from training.pairings import assert_gradient, assert_resumes_anywhere, sampled_pairs, save_all
 
 from rlx import RlxError
+from rlx.algorithms import ranking
+from rlx.algorithms.dpo import update_dpo
+from rlx.algorithms.pairs import Pair
+from rlx.algorithms.replay import replayed
 from rlx.models.tokenizer import load_tokenizer
-from rlx.training.preferences.config import PreferenceConfig
-from rlx.training.preferences.dpo import prefer
-from rlx.training.preferences.pairs import Pair
+from rlx.training.loop import StepLoop
+from rlx.training.preference_config import PreferenceConfig
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Completion
@@ -31,15 +34,17 @@ def new_trainer(folder, steps=1, **preferences):
     return Trainer(folder, cfg, World(), "float32")
 
 
-def run(trainers, pairs, references=None, resume=None):
+def run(trainers, pairs, references=None, loop=None):
     scorers = references and [Scorer(each, trainers[0].cfg, World(), "float32") for each in references]
-    return prefer(trainers, pairs, [DECODING] * len(trainers), seed=0, references=scorers, resume=resume)
+    return update_dpo(
+        trainers, pairs, [DECODING] * len(trainers), loop or StepLoop(), seed=0, references=scorers
+    )
 
 
 def moved(start, pairs, folder):
     """Weights one step away from `start`, so that margins against it are not all 0."""
     trainer = new_trainer(start, reference=False)
-    list(run([trainer], pairs))
+    run([trainer], pairs)
     save_all([trainer], folder)
     return folder / "0/weights"
 
@@ -71,7 +76,7 @@ def test_loss_and_gradient_are_trls(models, tmp_path):
     ]
     policy = moved(start, pairs[:2], tmp_path / "moved")
     trainer = new_trainer(policy, source="dataset", beta=0.3)
-    [ours] = run([trainer], pairs, [start])
+    ours = run([trainer], pairs, [start])
 
     model = stock_model(policy)
     plain = {"use_cpu": True, "bf16": False, "report_to": "none"}
@@ -85,9 +90,9 @@ def test_loss_and_gradient_are_trls(models, tmp_path):
     loss = theirs.compute_loss(model.train(), theirs.data_collator(list(theirs.train_dataset)))
     loss.backward()
     assert abs(loss.item() - math.log(2)) > 0.05
-    assert ours.metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert ours["loss"] == pytest.approx(loss.item(), rel=1e-4)
     for name, their_name in (("margin", "rewards/margins"), ("preference_accuracy", "rewards/accuracies")):
-        assert ours.metrics[name] == pytest.approx(theirs._metrics["train"][their_name][0], rel=1e-4)
+        assert ours[name] == pytest.approx(theirs._metrics["train"][their_name][0], rel=1e-4)
     assert_gradient(trainer, model, tmp_path / "gradient")
 
 
@@ -102,7 +107,7 @@ def test_a_mixed_team_descends_the_joint_loss(models, tmp_path, team, reference)
         for agent, start in enumerate(starts)
     ]
     trainers = [new_trainer(policy, reference=reference) for policy in policies]
-    [progress] = run(trainers, pairs, starts if reference else None)
+    metrics = run(trainers, pairs, starts if reference else None)
 
     stock, margins = [stock_model(policy) for policy in policies], torch.zeros(len(pairs), len(team))
     for agent, start in enumerate(map(stock_model, starts)):
@@ -113,23 +118,26 @@ def test_a_mixed_team_descends_the_joint_loss(models, tmp_path, team, reference)
             margins[number, agent] = 0.1 * (margin(stock[agent], *sides) - before)
     loss = -margins.sum(1).sigmoid().log().mean()
     loss.backward()
-    assert progress.metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
-    assert progress.metrics["preference_accuracy"] == pytest.approx((margins.sum(1) > 0).sum().item() / 3)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["preference_accuracy"] == pytest.approx((margins.sum(1) > 0).sum().item() / 3)
     for agent, trainer in enumerate(trainers):
-        assert progress.metrics[f"{agent}/margin"] == pytest.approx(margins[:, agent].mean().item(), abs=1e-4)
+        assert metrics[f"{agent}/margin"] == pytest.approx(margins[:, agent].mean().item(), abs=1e-4)
         assert_gradient(trainer, stock[agent], tmp_path / f"gradient{agent}")
 
 
 @pytest.mark.parametrize(("architecture", "filled"), [("sdar", 5), ("llada", 4)])
-def test_text_without_a_trace_is_scored_in_one_random_order(models, tmp_path, architecture, filled):
+def test_text_without_a_trace_is_scored_in_one_random_order(
+    models, tmp_path, monkeypatch, architecture, filled
+):
     """Another model's winner has no step map, so the loser's own is set aside too."""
     [pair] = sampled_pairs([models[architecture]], 1)
     cut_off = Completion(tokens=[70, 71, 72, 73, 74, 75], step_map=list(range(6)))
     choice = replace(pair.choices[0], winner=Completion(tokens=[60, 61, 0]), loser=cut_off)
     trainer, seen = new_trainer(models[architecture], reference=False), []
-    measure = trainer.measure
-    trainer.measure = lambda responses, *rest: measure(seen.extend(responses) or responses, *rest)
-    [progress] = run([trainer], [Pair((choice,))])
+    monkeypatch.setattr(
+        ranking, "replayed", lambda model, sides, *rest: replayed(model, seen.extend(sides) or sides, *rest)
+    )
+    metrics = run([trainer], [Pair((choice,))])
 
     (prompt, winner), (_, loser) = seen
     assert winner.tokens == [60, 61, 0, 0, 0][:filled] and loser.tokens == cut_off.tokens
@@ -144,15 +152,15 @@ def test_text_without_a_trace_is_scored_in_one_random_order(models, tmp_path, ar
     model = stock_model(models[architecture])
     loss = -(0.1 * margin(model, prompt, winner, loser)).sigmoid().log()
     loss.backward()
-    assert progress.metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert_gradient(trainer, model, tmp_path / "gradient")
 
 
 def test_no_pairs_say_so_and_change_nothing(models, tmp_path, caplog):
     trainers = [new_trainer(models["sdar"], reference=False)]
     before = save_all(trainers, tmp_path / "before")
-    [progress] = run(trainers, [])
-    assert progress.metrics == {"loss": 0, "grad_norm": 0, "steps": 0, "pairs": 0}
+    metrics = run(trainers, [])
+    assert metrics == {"loss": 0, "grad_norm": 0, "steps": 0, "pairs": 0}
     assert "no pairs" in caplog.text
     assert save_all(trainers, tmp_path / "after") == before
 
@@ -163,15 +171,14 @@ def test_an_epoch_resumes_bit_for_bit_and_only_on_its_own_pairs(models, tmp_path
     # Without its trace, the first agent's orders are random too.
     first = pairs[0].choices[0]
     pairs[0] = Pair((replace(first, winner=Completion(tokens=first.winner.tokens)), pairs[0].choices[1]))
-    assert_resumes_anywhere(
+    stops = assert_resumes_anywhere(
         tmp_path,
         starts,
         lambda folder: new_trainer(folder, steps=3),
-        lambda trainers, resume: run(trainers, pairs, starts, resume),
+        lambda trainers, loop: run(trainers, pairs, starts, loop),
     )
     trainers = [new_trainer(start, steps=3) for start in starts]
-    snapshot = next(run(trainers, pairs, starts)).snapshot()
-    with pytest.raises(RlxError, match="other pairs"):
-        next(run(trainers, pairs[:3], starts, snapshot))
+    with pytest.raises(RlxError, match="other data"):
+        run(trainers, pairs[:3], starts, StepLoop(stops[0]))
     with pytest.raises(RlxError, match="for 2 agents, and there are 1"):
         run(trainers[:1], pairs, starts[:1])

@@ -7,10 +7,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlx.models.traces import Trace
-from rlx.training.batching import Example, micro_batches, split_by_work
-from rlx.training.config import TrainerConfig
-from rlx.training.losses import policy_loss, value_loss
+from rlx import LossBatch
+from rlx.algorithms.losses import clipped, staleness_weight, value_loss
+from rlx.training.batching import micro_batches, split_by_work
+from rlx.training.examples import Example
+
+
+def policy_loss(logprobs, old, advantages, weight=1, **options):
+    weights = weight * torch.ones_like(old)
+    batch = LossBatch(logprobs=logprobs, old_logprobs=old, advantages=advantages, staleness_weight=weights)
+    return clipped(batch, **options)
 
 
 @pytest.mark.parametrize(
@@ -19,12 +25,12 @@ from rlx.training.losses import policy_loss, value_loss
 )
 def test_policy_loss(ratio, advantage, gain, slope):
     logprob = torch.tensor([math.log(ratio) - 1], requires_grad=True)
-    cfg = TrainerConfig(clip=0.2, clip_high=0.3, kl_coef=0.5)
-    losses = policy_loss(logprob, torch.tensor([-1.0]), torch.tensor([advantage]), cfg)
-    losses.loss.backward()
-    assert losses.loss.item() == pytest.approx(-gain + 0.5 * (1 / ratio - 1 + math.log(ratio)))
+    options = {"clip": 0.2, "clip_high": 0.3, "kl_coef": 0.5}
+    loss, statistics = policy_loss(logprob, torch.tensor([-1.0]), torch.tensor([advantage]), **options)
+    loss.backward()
+    assert loss.item() == pytest.approx(-gain + 0.5 * (1 / ratio - 1 + math.log(ratio)))
     assert logprob.grad.item() == pytest.approx(-slope + 0.5 * (1 - 1 / ratio))
-    assert losses.statistics["clip_fraction"].item() == (slope == 0)
+    assert statistics["clip_fraction"].item() == (slope == 0)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +45,9 @@ def test_policy_loss(ratio, advantage, gain, slope):
 )
 def test_a_stale_token_is_weighted_but_clipped_against_the_epochs_start(weight, cap, mode, used):
     logprobs = torch.tensor([1.1, 1.5]).log().requires_grad_()
-    cfg = TrainerConfig(kl_coef=0, lag_cap=cap, lag_cap_mode=mode)
     behaviour = torch.full((2,), -math.log(weight))
-    loss = policy_loss(logprobs, torch.zeros(2), torch.ones(2), cfg, behaviour=behaviour).loss
+    weights, _ = staleness_weight(torch.zeros(2), behaviour, cap, mode)
+    loss, _ = policy_loss(logprobs, torch.zeros(2), torch.ones(2), weights)
     loss.sum().backward()
     assert loss.tolist() == pytest.approx([-1.1 * used, -1.2 * used])
     assert logprobs.grad.tolist() == pytest.approx([-1.1 * used, 0])
@@ -52,31 +58,34 @@ def test_a_stale_token_is_weighted_but_clipped_against_the_epochs_start(weight, 
 )
 def test_value_loss(value, error, slope):
     values = torch.tensor([value], requires_grad=True)
-    loss = value_loss(values, old=torch.zeros(1), returns=torch.ones(1), clip=0.2).loss
+    loss, _ = value_loss(values, old=torch.zeros(1), returns=torch.ones(1), clip=0.2)
     loss.backward()
     assert (loss.item(), values.grad.item()) == pytest.approx((error**2 / 2, slope))
 
 
 def test_an_extreme_ratio_does_not_overflow():
-    losses = policy_loss(
-        torch.tensor([0.0, -200]), torch.tensor([-200.0, 0]), -torch.ones(2), TrainerConfig()
-    )
-    assert losses.loss.isfinite().all()
+    loss, _ = policy_loss(torch.tensor([0.0, -200]), torch.tensor([-200.0, 0]), -torch.ones(2), kl_coef=0.01)
+    assert loss.isfinite().all()
 
 
 @given(sizes=st.lists(st.integers(1, 50), max_size=20), ranks=st.integers(1, 6), budget=st.integers(1, 120))
 def test_work_is_dealt_once_evenly_and_within_budget(sizes, ranks, budget):
     examples = [
         Example(
-            index=i, response=i, trace=Trace([i // 4], None, []), shared_tokens=7, own_tokens=size, rows=1
+            index=i,
+            response=i,
+            prompt=[i // 4],
+            tokens=[],
+            views={},
+            scored_tokens=0,
+            shared_tokens=7,
+            own_tokens=size,
         )
         for i, size in enumerate(sizes)
     ]
 
     def tokens(part):
-        return sum(example.own_tokens for example in part) + 7 * len(
-            {example.trace.prompt[0] for example in part}
-        )
+        return sum(example.own_tokens for example in part) + 7 * len({example.prompt[0] for example in part})
 
     shares, batches = split_by_work(examples, ranks), micro_batches(examples, budget)
     for parts in (shares, batches):

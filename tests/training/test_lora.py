@@ -6,13 +6,13 @@ import pytest
 import torch
 from models.specimens import as_published, lively_model, read_files, read_weights, slow_logprobs, stock_model
 from safetensors.torch import load_file
-from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train
+from training.epochs import DECODING, GRPO, first_gradient, graded, replay, settings, train
 
 from rlx import RlxError, load_policy
+from rlx.models.adapter import is_adapter
 from rlx.models.config import LoraConfig
+from rlx.models.merging import merge
 from rlx.models.tokenizer import load_tokenizer
-from rlx.models.traces import Replay
-from rlx.training.lora import is_adapter, merge
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
 from rlx.world import World
@@ -56,8 +56,8 @@ def test_peft_loads_the_adapters_and_agrees_on_values_and_gradients(tmp_path, ar
 
     expected.sum().backward()
     trainer = new_trainer(folder)
-    examples = trainer.measure([(each.prompt_ids, each.completion) for each in samples], DECODING, Replay())
-    trainer.step(examples, DECODING, lambda _, scores: scores.sum())
+    examples = replay(trainer, samples)
+    trainer.step(examples, DECODING, lambda _, scores: (scores.sum(), {}))
     wanted = {name: p.grad for name, p in theirs.base_model.model.named_parameters() if p.requires_grad}
     assert len(wanted) == 14
     torch.testing.assert_close(first_gradient(trainer, tmp_path / "state"), wanted, atol=1e-3, rtol=1e-3)
@@ -70,7 +70,7 @@ def test_merging_gives_the_same_model_in_the_layout_it_came_in(tmp_path, archite
     train(trainer, samples)
     folder = saved(trainer, tmp_path / "weights")
     merge(folder, tmp_path / "final")
-    assert read_files(tmp_path / "final").keys() == read_files(base).keys()
+    assert {each.name for each in (tmp_path / "final").iterdir()} == {*read_files(base), "adapter"}
     before, after = read_weights(base), read_weights(tmp_path / "final")
     changed = {name for name in before if not torch.equal(before[name].float(), after[name])}
     layers = json.loads((folder / "adapter_config.json").read_text())["target_modules"]
@@ -147,15 +147,15 @@ def test_adapters_find_their_base_after_a_move_and_refuse_another(tmp_path):
 def test_a_scalar_head_travels_with_the_adapters(tmp_path, freeze_backbone):
     *_, samples, start = trained(tmp_path)
     trainer = new_trainer(start, scalar_head=True, freeze_backbone=freeze_backbone)
-    examples = trainer.measure([(each.prompt_ids, each.completion) for each in samples], DECODING, Replay())
+    examples = replay(trainer, samples)
     for _ in range(2):
-        trainer.step(examples, DECODING, lambda _, values: (values - 1).square().sum())
-    expected = trainer.logprobs(examples, DECODING)
-    assert expected[0].abs().min() > 0
+        trainer.step(examples, DECODING, lambda _, values: ((values - 1).square().sum(), {}))
+    expected = trainer.score(examples, DECODING)
+    assert abs(expected[0]).min() > 0
     folder = saved(trainer, tmp_path / "value")
     merge(folder, tmp_path / "merged")
     for each in (folder, tmp_path / "merged"):
         scorer = Scorer(each, trainer.cfg, World(), "float32", scalar_head=True)
-        torch.testing.assert_close(scorer.logprobs(examples, DECODING), expected, atol=1e-5, rtol=0)
+        torch.testing.assert_close(scorer.score(examples, DECODING), expected, atol=1e-5, rtol=0)
     before, after = (load_file(each / "adapter_model.safetensors") for each in (start, folder))
     assert all(torch.equal(before[name], after[name]) for name in before) == freeze_backbone

@@ -1,22 +1,29 @@
 """Random and coupled masks for both kinds of attention, against one whole forward pass for each row."""
 
+import random
+
 import numpy as np
 import pytest
 import torch
 from models.specimens import PAD, lively_model, stock_model
-from training.epochs import DECODING, first_gradient, graded, settings, train
+from training.epochs import DECODING, first_gradient, graded, method_of, settings, train
 from training.rows import block_row, canvas_row, canvas_trainable, gradients, with_pads
 
 from rlx import Completion
-from rlx.models.traces import block_traces, canvas_traces, decoded
-from rlx.training.advantages import select_groups
-from rlx.training.experience import Experience, replay_for
+from rlx.algorithms.groups import form_groups
+from rlx.algorithms.method import Method
+from rlx.models.families.block_diffusion import BlockDiffusion
+from rlx.models.families.full_attention import FullAttention
 from rlx.training.trainer import Trainer
+from rlx.trajectory import Trajectory
 from rlx.world import World
 
 
-def hidden_in(trace):
-    return {index for index, step in enumerate(decoded(trace.completion)[1]) if step}
+def views_of(completions, cfg, family, seed=0):
+    responses = [
+        Trajectory(task=0, task_id="", sample=0, prompt_ids=[1], completion=each) for each in completions
+    ]
+    return [views for _, _, views in Method(cfg, family, [PAD]).views(responses, DECODING, seed)]
 
 
 @pytest.mark.parametrize("architecture", ["sdar", "Dream", "llada"])
@@ -28,10 +35,14 @@ def test_the_gradient_is_that_of_the_masked_rows(tmp_path, architecture, masking
     cfg = settings({"micro_batch_tokens": budget}, **fields)
     trainer = Trainer(folder, cfg, World(), "float32")
     # Only which tokens the masks hide is taken from rlx.
-    drawn = Experience(trainer, select_groups(trajectories, cfg), DECODING, seed=1)
+    groups = form_groups(trajectories, cfg)
+    random.Random(1).shuffle(groups)
+    responses = [member for group in groups for member in group.members]
+    examples = trainer.measure(method_of(trainer).views(responses, DECODING, seed=1), DECODING)
     longest, losses = max(len(each.completion.tokens) for each in trajectories), []
-    for example in drawn.examples:
-        each, hidden = drawn.responses[example.response], hidden_in(example.trace)
+    for example in examples:
+        (view,) = example.views.values()
+        each, hidden = responses[example.response], set(view.hidden)
         rewards = np.array([other.grade.reward for other in trajectories if other.task == each.task])
         advantage = (each.grade.reward - rewards.mean()) / rewards.std()
         response = each.completion.tokens + each.completion.tail_tokens
@@ -57,8 +68,9 @@ def long_response(tail=()):
 
 
 def test_under_full_attention_each_mask_has_its_own_rate():
-    replay = replay_for(settings(masking="random", lower_p=0.2, upper_p=0.6, mask_times_per_sample=100), 0)
-    rates = [len(trace.scored) / 1000 for trace in canvas_traces([1], long_response(), {PAD}, replay)]
+    cfg = settings(masking="random", lower_p=0.2, upper_p=0.6, mask_times_per_sample=100)
+    (views,) = views_of([long_response()], cfg, FullAttention())
+    rates = [len(view.scored) / 1000 for view in views]
     assert len(rates) == 100
     assert np.quantile(rates, [0, 0.25, 0.5, 0.75, 1]) == pytest.approx([0.2, 0.3, 0.4, 0.5, 0.6], abs=0.05)
 
@@ -66,21 +78,21 @@ def test_under_full_attention_each_mask_has_its_own_rate():
 def test_a_block_model_gets_one_mask_at_the_middle_rate_for_each_response_and_seed():
     cfg, masks = settings(masking="random", lower_p=0.2, upper_p=0.6), []
     for seed, response in ((0, 0), (0, 0), (0, 1), (1, 0)):
-        (trace,) = block_traces([1], long_response(), 4, {PAD}, replay_for(cfg, seed).of_response(response))
-        assert len(trace.scored) == pytest.approx(400, abs=50)
-        masks.append(tuple(trace.scored))
+        (view,) = views_of([long_response()] * 2, cfg, BlockDiffusion(), seed)[response]
+        assert len(view.scored) == pytest.approx(400, abs=50)
+        masks.append(tuple(view.scored))
     assert masks[0] == masks[1]
     assert len(set(masks)) == 3
 
 
 def test_coupled_masks_score_every_token_once_and_never_show_excess_pads():
-    replay = replay_for(settings(masking="coupled", mask_times_per_sample=3, post_num=2), 0)
+    cfg = settings(masking="coupled", mask_times_per_sample=3, post_num=2)
     response = long_response(tail=[PAD, 9, PAD, PAD, PAD])
-    first, second = block_traces([1], response, 4, {PAD}, replay)
-    assert sorted(first.scored + second.scored) == list(range(1000))
-    assert hidden_in(first) ^ hidden_in(second) == set(range(1005))
-    traces = canvas_traces([1], response, {PAD}, replay)
-    assert len(traces) == 6
-    for first, second in zip(traces[::2], traces[1::2], strict=True):
-        assert sorted(first.scored + second.scored) == [*range(1001), 1002]
-        assert hidden_in(first) & hidden_in(second) == {1001, 1003, 1004}
+    ((first, second),) = views_of([response], cfg, BlockDiffusion())
+    assert sorted([*first.scored, *second.scored]) == list(range(1000))
+    assert set(first.hidden) ^ set(second.hidden) == set(range(1005))
+    (views,) = views_of([response], cfg, FullAttention())
+    assert len(views) == 6
+    for first, second in zip(views[::2], views[1::2], strict=True):
+        assert sorted([*first.scored, *second.scored]) == [*range(1001), 1002]
+        assert set(first.hidden) & set(second.hidden) == {1001, 1003, 1004}

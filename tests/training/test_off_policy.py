@@ -8,12 +8,11 @@ import numpy as np
 import pytest
 import torch
 from models.specimens import later_version, lively_model, stock_model
-from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train
+from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train, update
 from training.ranks import save
 from training.rows import gradients, response_scores
 
 from rlx import RlxError, load_policy
-from rlx.training.reinforce import reinforce
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Grade
@@ -81,7 +80,7 @@ def test_fresh_samples_from_other_weights_stop_the_run(models, fields):
     trajectories = [replace(each, versions=[4]) for each in graded(old, [[1, 0]])]
     trainer = Trainer(new, settings(max_logprob_gap=0.05, **fields), World(), "float32")
     with pytest.raises(RlxError, match=r"raise trainer\.max_logprob_gap"):
-        next(reinforce(trainer, trajectories, DECODING, epoch=5, seed=0))
+        train(trainer, trajectories, epoch=5)
 
 
 def test_a_stale_sampler_is_checked_against_the_weights_that_it_should_have_had(models):
@@ -146,11 +145,25 @@ def test_an_agent_follows_its_crossed_and_penalised_returns(models, tmp_path, ar
             response_scores(reference, each, cfg) - x for each, x in zip(completions, logprobs, strict=True)
         ]
         v = torch.tensor(sums) - 0.5 * torch.stack([(d.exp() - d - 1).sum() for d in gaps]).detach()
+        # The second node's rewards are equal, so its differences in KL keep their own size.
         advantages = {
-            "mean": (v - v.mean()) / v.std(correction=0),
+            "mean": (v - v.mean()) / (v.std(correction=0) if len(set(sums)) > 1 else 1),
             "leave_one_out": v - (v.sum() - v) / (len(v) - 1),
             "max": v - v.max(),
         }[baseline]
         losses.append(-(advantages * torch.stack([x.sum() for x in logprobs])).mean())
     ours, expected = first_gradient(trainer, tmp_path / "state"), gradients(stock, torch.stack(losses).mean())
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("scale", ["population_std", "sample_std", "batch_std", "none"])
+def test_a_slight_kl_penalty_stays_slight_in_a_group_of_equal_rewards(models, scale):
+    frozen, folder = models("llama")
+    fields = {"advantage_scale": scale, "reference_kl_coef": 1e-4, "reference_kl_in": "returns"}
+    cfg, trajectories = settings(**GRPO | fields), graded(folder, [[1, 1, 1]])
+    trainer, reference = Trainer(folder, cfg, World(), "float32"), Scorer(frozen, cfg, World(), "float32")
+    _, advantages = update(trainer, trajectories, reference=reference)
+    now, before = stock_model(folder), stock_model(frozen)
+    gaps = [response_scores(before, each, cfg) - response_scores(now, each, cfg) for each in trajectories]
+    penalties = 1e-4 * np.array([(d.exp() - d - 1).sum().item() for d in gaps])
+    assert [advantage for _, advantage in advantages] == pytest.approx(penalties.mean() - penalties, rel=1e-2)

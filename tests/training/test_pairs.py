@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from rlx import RlxError
-from rlx.training.preferences.config import PreferenceConfig
-from rlx.training.preferences.pairs import collect, replay
+from rlx.algorithms.pairs import collect, replay
+from rlx.training.preference_config import PreferenceConfig
 from rlx.trajectory import Completion, Grade, Trajectory
 
 

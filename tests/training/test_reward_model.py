@@ -8,9 +8,10 @@ from training.epochs import settings
 from training.pairings import assert_gradient, assert_resumes_anywhere, sampled_pairs, save_all
 
 from rlx import RlxError
+from rlx.algorithms.reward_model import fit, reward_model_settings, score
 from rlx.models.tokenizer import load_tokenizer
-from rlx.training.preferences.config import PreferenceConfig, RewardModelConfig
-from rlx.training.preferences.reward_model import fit, reward_model_settings, score
+from rlx.training.loop import StepLoop
+from rlx.training.preference_config import PreferenceConfig, RewardModelConfig
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Completion, Grade, Trajectory
 from rlx.world import World
@@ -35,9 +36,9 @@ def new_model(folder, **fields):
     return Trainer(folder, cfg, World(), "float32", scalar_head=True, freeze_backbone=frozen)
 
 
-def train(model, pairs, resume=None):
+def train(model, pairs, loop=None):
     tokenizer = load_tokenizer(model.checkpoint.folder)
-    return fit(model, tokenizer, NAMES, pairs, model.cfg.preferences, seed=0, resume=resume)
+    return fit(model, tokenizer, NAMES, pairs, model.cfg.preferences, loop or StepLoop(), seed=0)
 
 
 def played(pairs):
@@ -98,18 +99,20 @@ def test_scores_loss_and_gradient_come_from_the_whole_joint_text(tmp_path, pairs
     assert [each.grade.reward for each in scored] == pytest.approx(wanted, abs=1e-4)
     assert all(each.grade.correct for each in scored) and all(each.grade.reward == 7 for each in given)
 
-    [progress] = train(model, pairs)
+    metrics = train(model, pairs)
     loss = -(expected[:, 0] - expected[:, 1]).sigmoid().log().mean()
     loss.backward()
-    assert progress.metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4)
     assert_gradient(model, stock, tmp_path / "gradient", **{"value_head.weight": head.grad})
 
 
 def test_a_head_alone_learns_to_rank_and_overrules_a_failed_grader(start, pairs):
     model = new_model(start, lr=0.05, batch_size=2, passes=5, freeze_backbone=True)
-    first, *_, last = train(model, pairs)
-    assert first.metrics["loss"] == pytest.approx(math.log(2))
-    assert (last.metrics["steps"], last.metrics["pairs"]) == (10, 15)
+    totals = []
+    metrics = train(model, pairs, StepLoop(may_stop=lambda loop: totals.append(dict(loop.totals))))
+    # The first step's two pairs are ties.
+    assert totals[0]["loss"] == pytest.approx(2 * math.log(2))
+    assert (metrics["steps"], metrics["pairs"]) == (10, 15)
     given = played(pairs)
     given[0].grade = Grade(reward=0, correct=False, verdict="grader_error")
     grades = [each.grade for each in score(model, load_tokenizer(start), NAMES, given)]
@@ -119,15 +122,15 @@ def test_a_head_alone_learns_to_rank_and_overrules_a_failed_grader(start, pairs)
 
 def test_without_pairs_every_score_is_zero(start, pairs):
     model = new_model(start)
-    [progress] = train(model, [])
-    assert progress.metrics["steps"] == 0
+    metrics = train(model, [])
+    assert metrics["steps"] == 0
     assert {each.grade.reward for each in score(model, load_tokenizer(start), NAMES, played(pairs))} == {0}
 
 
 def test_text_beyond_the_context_is_refused_not_cut(tmp_path, pairs):
     edit_config(lively_model(tmp_path, "llama", layers=1), max_position_embeddings=64)
     with pytest.raises(RlxError, match="can read 63"):
-        next(train(new_model(tmp_path), pairs))
+        train(new_model(tmp_path), pairs)
 
 
 def test_fitting_resumes_bit_for_bit(tmp_path, start, pairs):
@@ -135,5 +138,5 @@ def test_fitting_resumes_bit_for_bit(tmp_path, start, pairs):
         tmp_path,
         [start],
         lambda folder: new_model(folder, lr=1e-3, batch_size=2, passes=2),
-        lambda models, resume: train(models[0], pairs, resume),
+        lambda models, loop: train(models[0], pairs, loop),
     )

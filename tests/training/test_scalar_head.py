@@ -8,8 +8,8 @@ from training.epochs import DECODING, first_gradient, graded, settings
 from training.ranks import save
 
 from rlx import RlxError, load_policy
-from rlx.models import llada
-from rlx.models.traces import Replay
+from rlx.algorithms.replay import replayed
+from rlx.models.checkpoint import read_checkpoint
 from rlx.training.scorer import Scorer
 from rlx.training.trainer import Trainer
 from rlx.world import World
@@ -17,16 +17,16 @@ from rlx.world import World
 
 def measured(model, folder):
     pairs = [(each.prompt_ids, each.completion) for each in graded(folder, [[0, 1], [0]])]
-    return pairs, model.measure(pairs, DECODING, Replay())
+    return pairs, replayed(model, pairs, DECODING)
 
 
 def towards_one(batch, values):
-    return (values - 1).square().sum()
+    return (values - 1).square().sum(), {}
 
 
 def in_token_order(examples, found):
-    places = [(each.response, token) for each in examples for token in each.trace.scored]
-    values = torch.cat([found[each.index] for each in examples])
+    places = [(each.response, token) for each in examples for token in each.positions]
+    values = torch.cat([torch.from_numpy(found[each.index]) for each in examples])
     return values[sorted(range(len(places)), key=places.__getitem__)]
 
 
@@ -45,7 +45,7 @@ def test_values_and_gradients_match_a_stock_backbone(tmp_path, architecture, mon
     file = tmp_path / "weights/model.safetensors"
     weights = {name: weight.clone() for name, weight in load_file(file).items()}
     assert torch.equal(weights["value_head.weight"], torch.zeros(1, 32))
-    assert "lm_head.weight" not in map(llada.llama_name, weights)
+    assert "lm_head.weight" not in map(read_checkpoint(policy).architecture.parameter_name, weights)
     head = torch.randn(1, 32, generator=torch.Generator().manual_seed(0))
     save_file(weights | {"value_head.weight": head}, file)
 
@@ -53,10 +53,10 @@ def test_values_and_gradients_match_a_stock_backbone(tmp_path, architecture, mon
     pairs, examples = measured(trainer, policy)
     model = stock_model(policy)
     expected = slow_values(model, head.requires_grad_(), pairs, monkeypatch)
-    values = in_token_order(examples, trainer.logprobs(examples, DECODING))
+    values = in_token_order(examples, trainer.score(examples, DECODING))
     torch.testing.assert_close(values, expected, atol=1e-4, rtol=1e-4)
     trainer.step(examples, DECODING, towards_one)
-    towards_one(None, expected).backward()
+    towards_one(None, expected)[0].backward()
     wanted = {name: each.grad for name, each in model.named_parameters() if name != "lm_head.weight"}
     wanted["value_head.weight"] = head.grad
     for name, gradient in first_gradient(trainer, tmp_path / "gradient").items():
@@ -79,7 +79,7 @@ def test_a_sharded_value_model_resumes_bit_for_bit_and_is_no_policy(tmp_path, ti
         save(trainer, tmp_path / name)
     for part in ("weights", "state"):
         assert read_files(tmp_path / "first" / part) == read_files(tmp_path / "second" / part)
-    assert first.logprobs(examples, DECODING)[0].dtype == torch.float32
+    assert first.score(examples, DECODING)[0].dtype == "float32"
 
     out = tmp_path / "first/weights"
     before, after = read_weights(source), read_weights(out)
@@ -98,7 +98,9 @@ def test_a_scorer_gives_what_the_trainer_that_saved_it_gave(tmp_path, scalar_hea
     trainer.step(examples, DECODING, towards_one)
     save(trainer, tmp_path)
     scorer = Scorer(tmp_path / "weights", cfg, World(), "float32", scalar_head=scalar_head)
-    assert scorer.measure(pairs, DECODING, Replay()) == examples
     torch.testing.assert_close(
-        scorer.logprobs(examples, DECODING), trainer.logprobs(examples, DECODING), atol=0, rtol=0
+        scorer.score(replayed(scorer, pairs, DECODING), DECODING),
+        trainer.score(examples, DECODING),
+        atol=0,
+        rtol=0,
     )

@@ -10,8 +10,11 @@ from training.epochs import DECODING, settings
 from training.pairings import assert_gradient, assert_resumes_anywhere
 
 from rlx import RlxError
-from rlx.training import supervised
-from rlx.training.reveal import random_steps
+from rlx.algorithms import supervised
+from rlx.algorithms.random_order import random_steps
+from rlx.models.families.block_diffusion import BlockDiffusion
+from rlx.models.families.full_attention import FullAttention
+from rlx.training.loop import StepLoop
 from rlx.training.trainer import Trainer
 from rlx.trajectory import Completion
 from rlx.world import World
@@ -31,7 +34,7 @@ def new_trainer(folder, **fields):
 def test_the_loss_is_the_mean_surprise_at_temperature_one(tmp_path, architecture, fill):
     start = lively_model(tmp_path / "start", architecture, layers=1)
     trainer, model = new_trainer(start, max_grad_norm=0), stock_model(start)
-    step = supervised.imitation_step(trainer, EXAMPLES, DECODING, random.Random(5))
+    step = supervised.sft_step(trainer, EXAMPLES, DECODING, random.Random(5))
 
     rng, logprobs = random.Random(5), []
     for (prompt, solution), extra in zip(EXAMPLES, fill, strict=True):
@@ -44,11 +47,11 @@ def test_the_loss_is_the_mean_surprise_at_temperature_one(tmp_path, architecture
         logprobs.append(slow_logprobs(model, prompt, shown, replace(DECODING, temperature=1.0)))
     loss = -torch.cat(logprobs).mean()
     loss.backward()
-    assert (step.loss, step.tokens) == (pytest.approx(loss.item(), rel=1e-5), 14 + sum(fill))
+    assert (step["loss"], step["tokens"]) == (pytest.approx(loss.item(), rel=1e-5), 14 + sum(fill))
     assert_gradient(trainer, model, tmp_path / "gradient")
 
 
-@pytest.mark.parametrize("family", ["block_diffusion", "full_attention"])
+@pytest.mark.parametrize("family", [BlockDiffusion(), FullAttention()], ids=str)
 def test_every_order_of_a_block_is_as_likely(family):
     rng = random.Random(0)
     maps = [random_steps(family, 6, 3, rng) for _ in range(3000)]
@@ -58,7 +61,7 @@ def test_every_order_of_a_block_is_as_likely(family):
 
 def test_a_long_canvas_is_revealed_block_after_block_in_eight_steps():
     for seed in range(20):
-        steps = random_steps("full_attention", 24, 8, random.Random(seed))
+        steps = random_steps(FullAttention(), 24, 8, random.Random(seed))
         assert set(steps) == set(range(8))
         assert max(steps[:8]) <= min(steps[8:16]) and max(steps[8:16]) <= min(steps[16:])
 
@@ -69,17 +72,17 @@ def test_an_epoch_uses_each_example_once(tmp_path, monkeypatch, steps, sizes):
 
     def record(trainer, batch, decoding, rng):
         batches.append(batch)
-        return supervised.Step(loss=len(batch), grad_norm=2.0, tokens=10)
+        return {"loss": len(batch), "grad_norm": 2.0, "tokens": 10}
 
-    monkeypatch.setattr(supervised, "imitation_step", record)
+    monkeypatch.setattr(supervised, "sft_step", record)
     examples = [([number], [0]) for number in range(7)]
-    *_, last = supervised.imitate(trainer, examples, DECODING, 0)
+    metrics = supervised.update_sft(trainer, examples, DECODING, StepLoop(), seed=0)
     used = [example for batch in batches for example in batch]
     assert list(map(len, batches)) == sizes and sorted(used) == examples != used
     count = len(sizes)
-    assert last.metrics == {"loss": 7 / count, "grad_norm": 2, "steps": count, "tokens": 10 * count}
+    assert metrics == {"loss": 7 / count, "grad_norm": 2, "steps": count, "tokens": 10 * count}
     with pytest.raises(RlxError, match="no examples"):
-        next(supervised.imitate(trainer, [], DECODING, 0))
+        supervised.update_sft(trainer, [], DECODING, StepLoop(), seed=0)
 
 
 def test_an_epoch_resumes_bit_for_bit(tmp_path):
@@ -87,5 +90,5 @@ def test_an_epoch_resumes_bit_for_bit(tmp_path):
         tmp_path,
         [lively_model(tmp_path / "start", layers=1)],
         lambda folder: new_trainer(folder, steps_per_epoch=3),
-        lambda trainers, resume: supervised.imitate(trainers[0], EXAMPLES, DECODING, 3, resume),
+        lambda trainers, loop: supervised.update_sft(trainers[0], EXAMPLES, DECODING, loop, seed=3),
     )

@@ -11,7 +11,6 @@ from training.ranks import save
 from training.rows import trace_rows, with_pads
 
 from rlx import Completion, load_policy
-from rlx.training.reinforce import reinforce
 from rlx.training.trainer import Trainer
 from rlx.world import World
 
@@ -87,14 +86,36 @@ def test_later_steps_are_clipped_and_penalised_against_the_epochs_start(folder, 
     torch.testing.assert_close(trained, stock.state_dict(), atol=5e-5, rtol=0)
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+def test_the_samplers_logprobs_give_the_same_update_with_no_pass_for_old_ones(folder, passes):
+    trajectories = graded(folder, [[1, 0, 0, 3]])
+
+    def updated(source, shift=0.0):
+        cfg = settings(
+            steps_per_epoch=2, passes=passes, lr=0.02, kl_coef=0.3, post_num=0, old_logprobs=source
+        )
+        trainer, with_gradient = Trainer(folder, cfg, World(), "float32"), []
+        trainer._network.register_forward_hook(lambda *_: with_gradient.append(torch.is_grad_enabled()))
+        shifted = [
+            replace(each, completion=replace(done, logprobs=[logprob + shift for logprob in done.logprobs]))
+            for each in trajectories
+            for done in [each.completion]
+        ]
+        return train(trainer, shifted), trainer._network.state_dict(), all(with_gradient)
+
+    expected, found = updated("trainer"), updated("sampler")
+    assert found[0] == pytest.approx(expected[0], rel=1e-3, abs=1e-5) and found[0]["clip_fraction"] > 0
+    torch.testing.assert_close(found[1], expected[1], atol=5e-5, rtol=0)
+    assert (expected[2], found[2]) == (False, True)
+    # The first step measures the gap, and the later ones do not water it down.
+    assert updated("sampler", shift=0.1)[0]["logprob_gap"] == pytest.approx(0.1, abs=1e-4)
+
+
 @pytest.mark.parametrize("fields", [{}, GRPO | {"steps_per_epoch": 2}, {"shrink": 4}, {"masking": "coupled"}])
 def test_the_gap_is_rounding_whatever_the_rows_unless_a_cache_is_stale(folder, fields):
     def gap(trajectories, decoding):
         cfg = settings(max_logprob_gap=1e-4, mask_times_per_sample=1, **fields)
-        *_, last = reinforce(
-            Trainer(folder, cfg, World(), "float32"), trajectories, decoding, epoch=1, seed=0
-        )
-        return last.metrics["logprob_gap"]
+        return train(Trainer(folder, cfg, World(), "float32"), trajectories, decoding=decoding)["logprob_gap"]
 
     exact, policy = graded(folder, [[1, 0]]), load_policy(folder)
     assert gap(exact, DECODING) < 1e-5
@@ -110,7 +131,7 @@ def test_the_gap_is_rounding_whatever_the_rows_unless_a_cache_is_stale(folder, f
     stale = gap(
         [replace(each, completion=done) for each, done in zip(exact, completions, strict=True)], cached
     )
-    assert stale < 1e-5 if policy.checkpoint.family == "block_diffusion" else stale > 1e-2
+    assert stale > 1e-2 if policy.checkpoint.family.has_canvas else stale < 1e-5
 
 
 def test_an_epoch_with_nothing_to_score_takes_no_step(folder):

@@ -1,6 +1,5 @@
 """A lone process's updates, against the formulas computed slowly on stock transformers models."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -8,16 +7,15 @@ import pytest
 import torch
 from models.specimens import lively_model, read_files, read_weights, stock_model
 from safetensors.torch import save_file
-from training.epochs import DECODING, GRPO, first_gradient, graded, settings, slow_loss, train
+from training.epochs import DECODING, GRPO, first_gradient, graded, replay, settings, slow_loss, stored, train
 from training.ranks import save
 
 from rlx import RlxError, load_policy
-from rlx.models.traces import Replay
-from rlx.training.advantages import select_groups
+from rlx.algorithms.groups import form_groups
+from rlx.algorithms.supervised import warm_start
 from rlx.training.config import WarmStartConfig
-from rlx.training.reinforce import reinforce
+from rlx.training.loop import StepLoop
 from rlx.training.trainer import Trainer
-from rlx.training.warm_start import warm_start
 from rlx.world import World
 
 
@@ -78,19 +76,19 @@ def test_later_steps_are_clipped_and_penalised_against_the_epochs_start(sdar, tm
 
 def test_the_order_of_trajectories_does_not_matter(sdar):
     trajectories, cfg = graded(sdar), settings(steps_per_epoch=2)
-    assert select_groups(trajectories[::-1], cfg) == select_groups(trajectories, cfg)
+    assert form_groups(trajectories[::-1], cfg) == form_groups(trajectories, cfg)
 
 
 def test_without_a_signal_nothing_changes_and_the_gap_is_still_measured(sdar, tmp_path, caplog):
     trainer = Trainer(sdar, settings(weight_decay=0.1, **GRPO), World(), "float32")
     train(trainer, graded(sdar))
     save(trainer, tmp_path / "before")
-    (progress,) = reinforce(trainer, graded(sdar, [[1, 1], [0, 0]]), DECODING, epoch=1, seed=0)
+    metrics = train(trainer, graded(sdar, [[1, 1], [0, 0]]))
     save(trainer, tmp_path / "after")
     for part in ("weights", "state"):
         assert read_files(tmp_path / "before" / part) == read_files(tmp_path / "after" / part)
-    assert [progress.metrics[key] for key in ("steps", "loss", "grad_norm")] == [0, 0, 0]
-    assert progress.metrics["logprob_gap"] > 1e-3
+    assert [metrics[key] for key in ("steps", "loss", "grad_norm")] == [0, 0, 0]
+    assert metrics["logprob_gap"] > 1e-3
     assert "No learning signal" in caplog.text
     assert train(trainer, [])["steps"] == 0
 
@@ -98,24 +96,28 @@ def test_without_a_signal_nothing_changes_and_the_gap_is_still_measured(sdar, tm
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_resuming_at_any_step_is_bit_identical(sdar, tmp_path, dtype):
     cfg, trajectories = settings(steps_per_epoch=3), graded(sdar)
-    trainer, snapshots = Trainer(sdar, cfg, World(), dtype), [None]
-    save(trainer, tmp_path / "0")
-    for progress in reinforce(trainer, trajectories, DECODING, epoch=1, seed=1):
+    trainer, snapshots = Trainer(sdar, cfg, World(), dtype), []
+
+    def keep(loop):
         save(trainer, tmp_path / str(len(snapshots)))
-        snapshots.append(json.loads(json.dumps(progress.snapshot())))
+        snapshots.append(stored(loop))
+
+    keep(loop := StepLoop(may_stop=keep))
+    expected = train(trainer, trajectories, loop)
+    keep(loop)
     # The start, two passes for old log-probabilities, and three steps.
     assert len(snapshots) == 6
     for step, snapshot in enumerate(snapshots):
         resumed = Trainer(tmp_path / f"{step}/weights", cfg, World(), dtype)
         resumed.load_state(tmp_path / f"{step}/state")
-        metrics = train(resumed, trajectories, resume=snapshot)
+        metrics = train(resumed, trajectories, StepLoop(snapshot))
         save(resumed, tmp_path / "resumed")
-        assert metrics == pytest.approx(progress.metrics, rel=1e-5, abs=1e-6)
+        assert metrics == pytest.approx(expected, rel=1e-5, abs=1e-6)
         if not torch.cuda.is_available():
             for part in ("weights", "state"):
                 assert read_files(tmp_path / "resumed" / part) == read_files(tmp_path / "5" / part)
-    with pytest.raises(RlxError, match="other responses"):
-        train(resumed, trajectories[:4], resume=snapshots[1])
+    with pytest.raises(RlxError, match="other data"):
+        train(resumed, trajectories[:4], StepLoop(snapshots[1]))
 
 
 def test_steps_too_small_for_bfloat16_add_up_in_the_masters(sdar, tmp_path):
@@ -143,15 +145,13 @@ def test_damaged_weights_are_an_error(sdar, tmp_path, rewards):
 
 @pytest.mark.parametrize(
     ("what", "loss"),
-    [("loss", lambda _, x: x.sum().sqrt()), ("gradient", lambda _, x: (x - x.detach()).sum().sqrt())],
+    [("loss", lambda x: x.sum().sqrt()), ("gradient", lambda x: (x - x.detach()).sum().sqrt())],
 )
 def test_a_non_finite_step_is_an_error_and_is_not_applied(sdar, tmp_path, what, loss):
     trainer = Trainer(sdar, settings(), World(), "float32")
-    examples = trainer.measure(
-        [(each.prompt_ids, each.completion) for each in graded(sdar)], DECODING, Replay()
-    )
+    examples = replay(trainer, graded(sdar))
     with pytest.raises(RlxError, match=f"non-finite {what}"):
-        trainer.step(examples, DECODING, loss)
+        trainer.step(examples, DECODING, lambda _, x: (loss(x), {}))
     trainer.save_weights(tmp_path)
     torch.testing.assert_close(read_weights(tmp_path), read_weights(sdar), atol=0, rtol=0)
 
@@ -163,8 +163,7 @@ def test_a_warm_start_learns_its_examples_and_stops_there(tmp_path, architecture
     cfg = WarmStartConfig(steps=300, batch_size=4, lr=0.01, target_accuracy=1.0, probe_every=5)
     start = lively_model(tmp_path / "start", architecture)
     trainer = Trainer(start, replace(settings(), lr=cfg.lr), World(), "float32")
-    *_, last = warm_start(trainer, examples, cfg, DECODING, 0)
-    assert last.step == last.steps < 300
+    assert warm_start(trainer, examples, cfg, DECODING, StepLoop(), seed=0)["steps"] < 300
     (tmp_path / "out").mkdir()
     trainer.save_weights(tmp_path / "out")
     prompts, solutions = zip(*examples, strict=True)

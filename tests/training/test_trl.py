@@ -108,7 +108,7 @@ def test_two_steps_agree_with_trl(tmp_path, monkeypatch, name):
     batch = graded(start if stale else policy, [[1, 0, 0], [0.2, 0.9, 0.4]], seed=3)
     assert len({len(each.completion.tokens) for each in batch}) > 2
     trainer = Trainer(policy, cfg, World(), "float32")
-    reference = Scorer(start, cfg, World(), "float32")
+    reference = Scorer(start, cfg, World(), "float32") if cfg.needs_reference else None
     ours = train(
         trainer, [replace(each, versions=[0]) for each in batch], epoch=1 + stale, reference=reference
     )

@@ -1,6 +1,5 @@
 """The value model and process rewards: recursions on worked examples, and whole epochs against a slow one."""
 
-import json
 import math
 import statistics
 from dataclasses import replace
@@ -11,15 +10,15 @@ import pytest
 import torch
 from models.specimens import lively_model, read_files, stock_model
 from safetensors.torch import load_file, save_file
-from training.epochs import DECODING, GRPO, first_gradient, graded, settings, train
+from training.epochs import GRPO, first_gradient, graded, settings, stored, train, update
 from training.ranks import save
 from training.rows import gradients, stock_value_model, trace_rows, with_pads
 
 from rlx import Completion, RlxError
-from rlx.training.reinforce import reinforce
+from rlx.algorithms.gae import outcome_rewards, process_rewards, standard_scores, stepwise_targets
+from rlx.training.loop import StepLoop
 from rlx.training.trainer import Trainer
-from rlx.training.value.config import ValueConfig
-from rlx.training.value.returns import outcome_rewards, process_rewards, standard_scores, stepwise_targets
+from rlx.training.value_config import ValueConfig
 from rlx.trajectory import Trajectory
 from rlx.world import World
 
@@ -147,11 +146,11 @@ def test_both_gradients_follow_the_values_from_before_the_update(
     value = ValueConfig(enabled=True, lr=0.05, gamma=0.9, lam=0.7)
     cfg = settings({"micro_batch_tokens": 50}, max_grad_norm=0, value=value, **fields)
     policy, critic = trainers(folder, value_folder, cfg)
-    metrics = train(policy, trajectories, value=critic, chunk_tokens=CHUNK if process else None)
+    metrics, kept = update(policy, trajectories, value=critic, chunk_tokens=CHUNK if process else None)
 
     stock, stock_value = stock_model(folder), stock_value_model(folder, HEAD)
     policy_rows, value_rows, pairs = [], [], []
-    for each in trajectories:
+    for place, each in enumerate(trajectories):
         rows = list(trace_rows(stock_value, each, cfg))
         step_of = {j: t for row in rows for j, t in zip(row.places, row.steps, strict=True)}
         v = {j: value for row in rows for j, value in zip(row.places, row.scores.tolist(), strict=True)}
@@ -159,6 +158,8 @@ def test_both_gradients_follow_the_values_from_before_the_update(
         returns, advantages = slow_targets(
             step_of, slow_rewards(each, group, step_of, cfg, process), v, 0.9, 0.7
         )
+        in_order = [advantages.get(j, 0) for j in range(len(each.completion.tokens))]
+        assert dict(kept)[place] == pytest.approx(in_order, abs=1e-4)
         pairs += [(v[j], returns[j]) for j in v]
         for row, own in zip(rows, trace_rows(stock, each, cfg), strict=True):
             value_rows.append((row.scores - torch.tensor([returns[j] for j in row.places]).float()) ** 2 / 2)
@@ -197,19 +198,23 @@ def test_an_epoch_resumes_bit_for_bit_in_either_phase(models, tmp_path):
         save(critic, tmp_path / name / "value")
 
     policy, critic = trainers(*models("sdar"), cfg)
-    for last in reinforce(policy, trajectories, DECODING, epoch=1, seed=1, value=critic):
+
+    def may_stop(loop):
         keep(str(len(snapshots)), policy, critic)
-        snapshots.append(json.loads(json.dumps(last.snapshot())))
-        order.append((last.metrics["value/steps"], last.metrics["steps"], last.step, last.steps))
-    assert order == [(0, 0, 0, 4)] * 3 + [(1, 0, 1, 4), (2, 0, 2, 4), (2, 1, 3, 4), (2, 2, 4, 4)]
-    assert last.metrics["value/clip_fraction"] > 0
+        snapshots.append(stored(loop))
+        order.append((loop.totals.get("value/steps", 0), loop.totals.get("steps", 0)))
+
+    expected = train(policy, trajectories, loop := StepLoop(may_stop=may_stop), value=critic)
+    may_stop(loop)
+    assert order == [(0, 0)] * 3 + [(1, 0), (2, 0), (2, 1), (2, 2)]
+    assert expected["value/clip_fraction"] > 0
     for number, snapshot in enumerate(snapshots):
         saved = tmp_path / str(number)
         policy, critic = trainers(saved / "policy/weights", saved / "value/weights", cfg)
         policy.load_state(saved / "policy/state")
         critic.load_state(saved / "value/state")
-        metrics = train(policy, trajectories, resume=snapshot, value=critic)
-        assert metrics == pytest.approx(last.metrics, rel=1e-4, abs=1e-6)
+        metrics = train(policy, trajectories, StepLoop(snapshot), value=critic)
+        assert metrics == pytest.approx(expected, rel=1e-4, abs=1e-6)
         keep("resumed", policy, critic)
         for part in () if torch.cuda.is_available() else ("policy/weights", "value/weights"):
             assert read_files(tmp_path / "resumed" / part) == read_files(tmp_path / "6" / part)

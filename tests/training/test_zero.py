@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 import torch
-from models.specimens import causal_model, lively_model, read_files, read_weights
+from models.specimens import as_published, causal_model, lively_model, read_files, read_weights
 from needs import ROOT
 from training import ranks
 from training.epochs import graded, read_state
@@ -60,6 +60,8 @@ def run(request, tmp_path_factory):
         else:
             architecture = model if model in ranks.RECIPES else "sdar"
             folder = lively_model(root / model, architecture, tied=model in ("tied", "qwen2"), layers=1)
+        if model == "llada2_moe":
+            as_published(folder)
         epochs = [graded(folder), graded(folder, [[0, 1]], seed=1), graded(folder, [[1, 1]], seed=2)]
         (root / f"{model}.pickle").write_bytes(pickle.dumps(epochs))
     alone = {
@@ -98,8 +100,13 @@ def test_ranks_agree_with_one_process(run, name):
     # Rounding to bfloat16 alone moves this model's log-probabilities by about 0.014.
     tolerance = {"rel": 1e-4, "abs": 1e-5} if dtype == "float32" else {"rel": 0.05, "abs": 0.015}
     for metrics, wanted in zip(results[0][name]["metrics"], alone[model, dtype]["metrics"], strict=True):
-        assert metrics == pytest.approx(wanted, **tolerance)
-    assert results[0][name]["metrics"][0]["grad_norm"] > ranks.RECIPE["max_grad_norm"]
+        assert metrics.keys() == wanted.keys()
+        for key, value in wanted.items():
+            # A prompt is counted once in each pass that holds it, and ranks split the passes otherwise.
+            allowed = {"rel": 0.1} if key.startswith("experts/") else tolerance
+            assert metrics[key] == pytest.approx(value, **allowed), key
+    recipe = ranks.RECIPE | ranks.RECIPES.get(model, {})
+    assert results[0][name]["metrics"][0]["grad_norm"] > recipe["max_grad_norm"]
 
 
 @each_case
@@ -128,7 +135,7 @@ def test_all_ranks_report_alike_and_update_their_samplers(run):
 
 def test_warm_start_agrees_with_one_process(run):
     root, results, _ = run
-    assert results[0]["warm"] == pytest.approx(ranks.imitate(root, "warm-alone", World()), rel=1e-5)
+    assert results[0]["warm"] == pytest.approx(ranks.warm_up(root, "warm-alone", World()), rel=1e-5)
     torch.testing.assert_close(
         read_weights(root / "warm"), read_weights(root / "warm-alone"), atol=2e-6, rtol=0
     )
@@ -151,6 +158,22 @@ def test_a_value_model_and_frozen_models_agree_with_one_process(run):
     assert alone["reference_kl"] > 0 != alone["value/mean"]
     for model in ("policy", "value"):
         assert_same_training(root / "terms" / model, root / "terms-alone" / model)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_users_pooled_loss_agrees_with_one_process(run, stage):
+    root, results, _ = run
+    alone = ranks.with_own_method(root, "own-alone", World(), stage)
+    assert results[0]["own"][stage - 1] == pytest.approx(alone, rel=1e-4, abs=1e-5)
+    assert_same_training(root / f"own{stage}", root / f"own-alone{stage}")
+
+
+def test_zero3_reads_a_parameter_at_a_time_and_keeps_only_the_routers_bias_in_float32(run):
+    root, results, _ = run
+    assert results[0]["experts"] == [1, "torch.bfloat16", "torch.float32"]
+    name = "model.layers.0.mlp.gate.expert_bias"
+    saved, published = (read_weights(root / folder)[name] for folder in ("experts/weights", "llada2_moe"))
+    torch.testing.assert_close(saved, published.float(), atol=0, rtol=0)
 
 
 def test_a_failure_on_one_rank_is_raised_on_all(run):

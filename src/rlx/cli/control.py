@@ -49,10 +49,10 @@ def cancel(path: str) -> None:
     log.info("%s: %s", run.name, launch.outcome())
 
 
-def resume(path: str, overrides: list[str]) -> None:
+def resume(path: str, overrides: list[str], update_reward: bool = False) -> None:
     from rlx.cli.sweep import carry_out
     from rlx.launchers.resume import resume_request
 
-    (result,) = carry_out([resume_request(Run.open(path), overrides)])
+    (result,) = carry_out([resume_request(Run.open(path), overrides, update_reward)])
     if isinstance(result, RlxError):
         raise result

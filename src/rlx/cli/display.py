@@ -9,17 +9,17 @@ from pathlib import Path
 
 from rich.cells import cell_len, set_cell_size
 
-from rlx.config.schema import Config
 from rlx.config.secrets import hide
+from rlx.estimates.sizes import model_sizes
+from rlx.launchers.capacity import estimate
 from rlx.launchers.preflight import Request
 from rlx.launchers.sbatch import job_kinds, sbatch_flags
 from rlx.launchers.start import Submission
 from rlx.launchers.window import count_queueing
 from rlx.plan import Unit, plan
-from rlx.reporting.disk import estimate_disk
 from rlx.reporting.text import size, visible
 from rlx.runs.launch import Launch
-from rlx.runs.metrics import accuracies, reports
+from rlx.runs.metrics import accuracies, dropped_note, reports
 from rlx.tracking.store import sqlite_file, store_uri
 from rlx.tracking.tracker import tracking_problem
 
@@ -66,14 +66,21 @@ def _queueing(launcher: str, pending: Sequence[Unit], window: int, budget: int) 
     return f"Queues {waits} times from start to end, as {jobs} jobs and array tasks in all."
 
 
-def _disk(cfg: Config) -> str:
-    if need := estimate_disk(cfg):
-        return (
-            f"Disk: up to about {size(need.checkpoints)} of checkpoints and {size(need.samples)} of samples."
-        )
-    return (
-        "Disk: the model's size is not known yet. Checkpoints take about 30 GB for each billion parameters."
-    )
+def _estimates(request: Request) -> list[str]:
+    sizes = model_sizes(request.cfg, request.pins.models)
+    if not sizes:
+        return ["Memory and disk: a launch estimates them, once it has fetched the model and knows its size."]
+    needs = estimate(request.cfg, request.launcher, sizes)
+    disk, memory = needs.disk, needs.memory.items()
+    on_gpus = ", ".join(f"{kind} {size(need.gpu.most)}" for kind, need in memory if need.gpu.most)
+    return [
+        f"Disk: up to about {size(disk.checkpoints)} of checkpoints and {size(disk.samples)} of samples, "
+        f"in {round(disk.inodes, -2):,.0f} files and folders.",
+        "Memory on each node: up to about "
+        + ", ".join(f"{kind} {size(need.host.most)}" for kind, need in memory).removeprefix("local ")
+        + ".",
+        *([f"Memory on each GPU: about {on_gpus.removeprefix('local ')}."] if on_gpus else []),
+    ]
 
 
 def print_submission(submission: Submission) -> None:
@@ -90,7 +97,8 @@ def print_dry_run(request: Request, budget: int) -> None:
     pending = [] if request.finished else request.run.pending(graph)
     print(f"{request.run.path} (launcher={request.launcher}; dry run, nothing is submitted)")
     print("  " + _queueing(request.launcher, pending, cfg.launcher.window, budget))
-    print("  " + _disk(cfg))
+    for line in _estimates(request):
+        print("  " + line)
     stages = list(dict.fromkeys(unit.stage for unit in pending))
     rows = [
         (stage.name, stage.epoch, stage.shards, ", ".join(map(str, stage.needs)))
@@ -110,12 +118,16 @@ def print_dry_run(request: Request, budget: int) -> None:
 def print_result(launch: Launch) -> None:
     """The end of a completed run."""
     print(f"\n{launch.run.path} is complete.")
-    rows = []
-    for variant, by_epoch in accuracies(reports(launch.run, launch.graph)).items():
+    rows, found = [], reports(launch.run, launch.graph)
+    for variant, by_epoch in accuracies(found).items():
         first, last = by_epoch[min(by_epoch)], by_epoch[max(by_epoch)]
         rows.append((variant, f"{first:.1%}", f"{last:.1%}", f"{100 * (last - first):+.1f} points"))
     if rows:
         print_table(("accuracy", "before (epoch 0)", f"after (epoch {launch.cfg.epochs})", "change"), rows)
+    latest = {key: value for report in found for key, value in report.values.items()}
+    for variant, *_ in rows:
+        if note := dropped_note(latest, variant):
+            print(f"The score of {variant} {note}.")
     print(f"Model:  {quoted(launch.run.final)}")
     print(f"Curves: {command('report', launch.run.path)} --html report.html")
     print_tracking(launch)

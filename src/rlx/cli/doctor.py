@@ -18,6 +18,7 @@ from rlx.doctor.finding import Finding
 from rlx.doctor.visit import check_nodes
 from rlx.errors import RlxError
 from rlx.launchers import slurm
+from rlx.launchers.capacity import nearest_existing
 from rlx.launchers.preflight import check_path, check_settings, choose_launcher
 from rlx.launchers.sbatch import adopt_sbatch_variables
 from rlx.launchers.start import launch_environment
@@ -28,7 +29,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red"}
 _INDENT = " " * 24
 
 
-def doctor(overrides: list[str]) -> None:
+def doctor(overrides: list[str], rehearse: bool = False) -> None:
     cfg = compose(overrides)
     restore_secrets(cfg)
     check_settings(cfg)
@@ -38,7 +39,11 @@ def doctor(overrides: list[str]) -> None:
 
     console = Console(highlight=False, soft_wrap=True)
     seen: list[Finding] = []
-    with launch_environment(cfg), closing(_findings(cfg)) as findings:
+    with (
+        launch_environment(cfg),
+        slurm.using(cfg.launcher.cluster),
+        closing(_findings(cfg, rehearse)) as findings,
+    ):
         for found in findings:
             if found not in seen:
                 seen.append(found)
@@ -49,28 +54,29 @@ def doctor(overrides: list[str]) -> None:
     print("Ready" + (f", with {levels['warning']} warning(s)." if levels["warning"] else "."))
 
 
-def _findings(cfg: Config) -> Generator[Finding, None, None]:
+def _findings(cfg: Config, rehearse: bool) -> Generator[Finding, None, None]:
     launcher = choose_launcher(cfg)
     check_path(Path(cfg.runs_dir), launcher)
     why = ", since there is no sbatch here" if launcher == "local" and not slurm.available() else ""
     chosen = f"model={cfg.model.name} dataset={cfg.dataset.name} trainer={cfg.trainer.name}"
     yield Finding("ok", "settings", f"{chosen} launcher={launcher}{why}")
     try:
-        scratch = tempfile.TemporaryDirectory(prefix=".rlx-doctor-", dir=site.nearest_folder(cfg))
+        scratch = tempfile.TemporaryDirectory(prefix=".rlx-doctor-", dir=nearest_existing(Path(cfg.runs_dir)))
     except OSError as error:
         text = f"{cfg.runs_dir} cannot be written: {error.strerror}"
         yield Finding("failed", "disk", text, "Choose another runs_dir.")
         return
     with scratch:
-        yield site.check_disk(cfg)
         yield site.check_tracker(cfg)
         failed = set()
         for found in site.check_slurm(cfg, launcher) if launcher != "local" else ():
             yield found
             if found.level == "failed":
                 failed.add(found.subject.removesuffix(" job"))
+        if "Slurm" not in failed:
+            yield from site.check_room(cfg, launcher)
         if failed.isdisjoint(("Slurm", "limits")):
-            yield from check_nodes(cfg, launcher, Path(scratch.name), failed)
+            yield from check_nodes(cfg, launcher, Path(scratch.name), failed, rehearse)
 
 
 def _shown(found: Finding) -> Text:

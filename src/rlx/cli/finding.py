@@ -1,16 +1,19 @@
 """From the paths on a command line to runs."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from rlx.config.schema import Config
 from rlx.config.site import site_settings
 from rlx.errors import RlxError
 from rlx.runs.directory import Run
+from rlx.runs.manifest import DamagedFile
 from rlx.tracking.store import ARTIFACTS, STORE
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 def find_runs(paths: Sequence[str]) -> list[Run]:
@@ -19,7 +22,12 @@ def find_runs(paths: Sequence[str]) -> list[Run]:
     for given in paths or [str(site_settings().get("runs_dir", Config.runs_dir))]:
         path = Path(given).expanduser()
         if Run(path).exists():
-            found.append(Run.open(given))
+            try:
+                found.append(Run.open(given))
+            except DamagedFile as error:
+                if len(paths) == 1:
+                    raise
+                log.warning("Left out: %s", error)
         elif inside := list(_runs_in(path)):
             found += sorted(inside, key=lambda run: run.record["created"])
         elif not paths:
@@ -36,5 +44,18 @@ def _runs_in(folder: Path) -> Iterator[Run]:
     for file in folder.glob("[!.]*/run.json"):
         try:
             yield Run.open(file.parent)
-        except (RlxError, PermissionError) as error:
+        except (RlxError, OSError) as error:
             log.warning("Left out: %s", error)
+
+
+def each_readable(runs: Sequence[Run], read: Callable[[Run], T]) -> dict[Run, T]:
+    """One damaged run is no reason to hide the others."""
+    found = {}
+    for run in runs:
+        try:
+            found[run] = read(run)
+        except (RlxError, OSError) as error:
+            if not found and run == runs[-1]:
+                raise
+            log.warning("%s is left out: %s", run.name, error)
+    return found

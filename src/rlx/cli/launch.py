@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,10 +15,13 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlx.cli.process import reporting_errors, start_logging, start_quickly
+from rlx.cli.hydra_guard import check_launcher, held_back
+from rlx.cli.process import reporting_errors, start_logging
 from rlx.config.compose import conf_dir, explain_hydra, register
-from rlx.config.secrets import hide
+from rlx.config.secrets import hide_override
+from rlx.config.typed import as_typed
 from rlx.errors import RlxError
+from rlx.imports import start_quickly
 
 _sweep_folders: set[Path] = set()
 
@@ -27,6 +31,7 @@ def main() -> None:
     with reporting_errors():
         _adopt_config_dir()
         register()
+        sys.argv[1:] = map(as_typed, sys.argv[1:])
         OmegaConf.register_new_resolver("rlx.sweep_dir", _sweep_dir, replace=True)
         # Hydra then lets errors through, to be reported as all of rlx's are.
         os.environ["HYDRA_FULL_ERROR"] = "1"
@@ -35,7 +40,7 @@ def main() -> None:
         except (HydraException, OmegaConfBaseException) as error:
             raise RlxError(explain_hydra(error)) from error
         finally:
-            _forget_command_line()
+            _save_sweep_settings()
             for folder in _sweep_folders:
                 with suppress(OSError):
                     folder.rmdir()
@@ -75,7 +80,7 @@ def launch_many(
 
     start_logging()
     plain_sweep = str(sweep.hydra.sweeper._target_).endswith("BasicSweeper")
-    _forget_command_line()
+    _save_sweep_settings()
     if not plain_sweep:
         # For the sweeper's results.
         Path(sweep.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
@@ -84,7 +89,11 @@ def launch_many(
     trees = (_compose(context, sweep, overrides, number) for number, overrides in enumerate(batch, first))
     # Another sweeper's batch may be a single run.
     shared = set(batch[0]).intersection(*batch[1:]) if plain_sweep else set(sweep.hydra.overrides.task)
-    labels = [hide(" ".join(item for item in overrides if item not in shared)) for overrides in batch]
+    # Hydra escapes the colon of FILE.py:NAME.
+    labels = [
+        " ".join(hide_override(item).replace("\\:", ":") for item in overrides if item not in shared)
+        for overrides in batch
+    ]
     results = launch_sweep(trees, labels, needs_scores=not plain_sweep)
 
     failures = [result for result in results if isinstance(result, RlxError)]
@@ -92,7 +101,7 @@ def launch_many(
         raise RlxError("\n".join(map(str, failures)))
     return [
         JobReturn(
-            overrides=[hide(item) for item in overrides],
+            overrides=[hide_override(item) for item in overrides],
             status=JobStatus.FAILED if isinstance(result, RlxError) else JobStatus.COMPLETED,
             _return_value=result,
         )
@@ -102,6 +111,7 @@ def launch_many(
 
 def _compose(context: HydraContext, sweep: DictConfig, overrides: Sequence[str], number: int) -> DictConfig:
     tree = context.config_loader.load_sweep_config(sweep, list(overrides))
+    check_launcher(tree)
     # For settings such as name=run-${hydra:job.num}, which are resolved before the next is composed.
     tree.hydra.job.num = number
     HydraConfig.instance().set_config(tree)
@@ -115,7 +125,10 @@ def _sweep_dir(runs_dir: str, stamp: str) -> str:
     return str(folder)
 
 
-def _forget_command_line() -> None:
-    """Hydra saves it, with any secret in it, before rlx has a say. Each run has its own record."""
-    for folder in _sweep_folders:
-        (folder / "multirun.yaml").unlink(missing_ok=True)
+def _save_sweep_settings() -> None:
+    """Without secrets, and only in a folder that the user chose: each run has its own record."""
+    while held_back:
+        file, settings = held_back.popitem()
+        file.unlink(missing_ok=True)
+        if file.parent not in _sweep_folders:
+            OmegaConf.save(settings, file)

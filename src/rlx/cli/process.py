@@ -1,7 +1,5 @@
 """How commands speak on standard error, and how they exit."""
 
-import atexit
-import gc
 import logging
 import os
 import sys
@@ -16,12 +14,6 @@ class _ToStandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looked up each time, because progress bars replace it while they are shown.
         print(self.format(record), file=sys.stderr)
-
-
-def start_quickly() -> None:
-    """Imports and Hydra make many objects and little garbage, and none needs collecting at exit."""
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
 
 
 def start_logging() -> None:

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from rlx.runs.launch import Launch
-from rlx.runs.metrics import Report, accuracies, report
+from rlx.runs.metrics import Report, accuracies, dropped_note, report
 
 
 @contextmanager
@@ -81,4 +81,5 @@ def _score(values: dict[str, float], label: str) -> str:
     """With each turn's accuracy, where there are several."""
     turns = (values.get(f"eval/{label}/turn_{turn}/accuracy") for turn in count(1))
     shown = list(takewhile(lambda value: value is not None, turns)) or [values[f"eval/{label}/accuracy"]]
-    return f"{label} " + " then ".join(f"{value:.1%}" for value in shown)
+    note = dropped_note(values, label)
+    return f"{label} " + " then ".join(f"{value:.1%}" for value in shown) + (note and f" ({note})")

@@ -47,7 +47,8 @@ def samples(
     def matching() -> Iterator[Sample]:
         nonlocal count
         for each in epochs:
-            for sample in stored.read_samples(stored.shards(launch.run, each, evaluation), tasks):
+            found = stored.read_samples(stored.shards(launch.run, each, evaluation), tasks)
+            for sample in found if evaluation else stored.with_advantages(launch, each, found):
                 if version is None or version in sample.versions:
                     count += 1
                     yield sample
@@ -98,16 +99,19 @@ def _listed(epochs: list[int]) -> str:
 
 def _lines(sample: Sample, cfg: Config) -> Iterator[Text]:
     grade, agents = sample.grade, cfg.agents()
-    result = f"reward {grade.reward:.4g}, {grade.verdict}" if grade else "not graded"
+    earned = "return" if sample.turns else "reward"
+    result = f"{earned} {grade.reward:.4g}, {grade.verdict}" if grade else "not graded"
+    if len(agents) == 1 and isinstance(sample.first.advantage, float):
+        result += f", advantage {sample.first.advantage:+.3g}"
     style = "bold" if not grade else "bold green" if grade.correct else "bold red"
     yield Text.assemble((result, style), "  ", visible(stored.caption(sample, cfg.rollout.turns)))
-    for item in sample.action:
+    if sample.turns:
+        yield from _conversation(sample.turns)
+    for item in [] if sample.turns else sample.action:
         if len(agents) > 1:
             yield Text(f"  agent {agents[item.agent].name}", "bold")
         yield from _quoted("prompt", item.prompt, "dim")
-        yield from _quoted("completion", item.text)
-        if item.completion.stop_reason == "length":
-            yield Text(f"{'':15}(cut off at {len(item.completion.tokens)} tokens)", "dim")
+        yield from _reply("completion", item)
         if item.feedback:
             yield from _quoted("feedback", item.feedback, "dim")
         if item.chunk_scores:
@@ -117,6 +121,22 @@ def _lines(sample: Sample, cfg: Config) -> Iterator[Text]:
         yield from _quoted("answer", grade.answer)
     if notes := list(_grader_notes(sample)):
         yield from _quoted("grader", "\n".join(notes), "dim")
+
+
+def _conversation(turns: list[Trajectory]) -> Iterator[Text]:
+    yield from _quoted("prompt", turns[0].prompt, "dim")
+    for item in turns:
+        assert item.grade
+        yield from _reply(f"reply {item.turn + 1}", item)
+        yield Text(f"  {'reward':<13}{item.grade.reward:.4g}", "cyan")
+        if item.feedback:
+            yield from _quoted("observed", item.feedback, "dim")
+
+
+def _reply(label: str, item: Trajectory) -> Iterator[Text]:
+    yield from _quoted(label, item.text)
+    if item.completion.stop_reason == "length":
+        yield Text(f"{'':15}(cut off at {len(item.completion.tokens)} tokens)", "dim")
 
 
 def _quoted(label: str, text: str, style: str = "") -> Iterator[Text]:

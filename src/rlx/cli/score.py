@@ -13,7 +13,7 @@ from rlx.data.records import read_json_lines
 from rlx.data.task import Task
 from rlx.errors import RlxError
 from rlx.rewards.grader import Attempt, Grader, check_grader_errors, reward_for, usable_cpus
-from rlx.rewards.pool import Worker
+from rlx.rewards.pool import GradingWorker
 from rlx.rewards.preflight import check_fields
 from rlx.rewards.sources import read_sources
 from rlx.trajectory import Grade
@@ -31,7 +31,7 @@ class _Line(NamedTuple):
 def score(file: Path, overrides: Sequence[str]) -> None:
     lines = _read(file)
     # Workers start on the other cores while Hydra loads on this one.
-    started = [Worker() for _ in range(min(len(lines), usable_cpus()))]
+    started = [GradingWorker() for _ in range(min(len(lines), usable_cpus()))]
     from rlx.config.compose import compose_for_scoring
 
     cfg = compose_for_scoring(overrides)

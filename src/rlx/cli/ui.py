@@ -2,21 +2,23 @@
 
 import getpass
 import logging
+import secrets
 import socket
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from rlx.cli.display import quoted
-from rlx.cli.finding import find_runs
+from rlx.cli.finding import each_readable, find_runs
 from rlx.config.secrets import hide
 from rlx.config.site import restore_secrets
 from rlx.errors import RlxError
 from rlx.launchers.slurm import SlurmError
 from rlx.launchers.start import launch_environment
 from rlx.launchers.status import ENDED, status
+from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
-from rlx.tracking.server import HOST, choose_port, serve
-from rlx.tracking.store import client_class, sqlite_file, store_uri
+from rlx.tracking.server import HOST, guarded, listen, mlflow_app, serve
+from rlx.tracking.store import ARTIFACTS, client_class, sqlite_file, store_uri
 from rlx.tracking.tracker import Tracker
 from rlx.tree import grouped
 
@@ -24,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def ui(runs: list[str], port: int | None) -> None:
-    launches = [launch for run in find_runs(runs) if (launch := Launch.latest(run))]
+    launches = list(filter(None, each_readable(find_runs(runs), _latest_launch).values()))
     if not launches:
         raise RlxError("No run has been launched, so there is nothing to show.")
     stores = grouped(launches, lambda launch: store_uri(launch.cfg.tracking.uri, launch.run.path.parent))
@@ -34,21 +36,26 @@ def ui(runs: list[str], port: int | None) -> None:
             f"These runs are tracked in different stores ({', '.join(files)}). Name the runs of one, "
             "or compare them all with `rlx report`."
         )
-    port = choose_port(port) if files else None
-    for uri, tracked in stores.items():
-        log.info("Bringing %s up to date with %d run(s).", hide(uri), len(tracked))
-        _catch_up(uri, tracked)
-        if uri not in files:
-            print(f"Up to date: {hide(uri)}")
-    if port:
-        _serve(files[0], port, stores[files[0]][-1])
+    with listen(port) if files else nullcontext() as listener:
+        for uri, tracked in stores.items():
+            log.info("Bringing %s up to date with %d run(s).", hide(uri), len(tracked))
+            _catch_up(uri, tracked)
+            if uri not in files:
+                print(f"Up to date: {hide(uri)}")
+        if listener:
+            _serve(files[0], listener, stores[files[0]][-1])
+
+
+def _latest_launch(run: Run) -> Launch | None:
+    if launch := Launch.latest(run):
+        _record_silent_end(launch)
+        restore_secrets(launch.cfg)
+    return launch
 
 
 def _catch_up(uri: str, launches: Sequence[Launch]) -> None:
     problems = []
     for launch in launches:
-        _record_silent_end(launch)
-        restore_secrets(launch.cfg)
         with launch_environment(launch.cfg):
             problems.append(Tracker(launch).flush())
     file = sqlite_file(uri)
@@ -69,20 +76,20 @@ def _record_silent_end(launch: Launch) -> None:
         launch.decide(now.outcome)
 
 
-def _serve(uri: str, port: int, latest: Launch) -> None:
+def _serve(uri: str, listener: socket.socket, latest: Launch) -> None:
     experiment = client_class()(uri).get_experiment_by_name(latest.cfg.tracking.experiment)
     page = (
         f"#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning" if experiment else ""
     )
     host = socket.gethostname()
     host = full if (full := socket.getfqdn()).startswith(host) else host
-
-    def ready() -> None:
-        print(f"Open http://{HOST}:{port}/{page}")
+    port, token, file = listener.getsockname()[1], secrets.token_urlsafe(24), sqlite_file(uri)
+    assert file
+    log.info("Starting MLflow.")
+    with suppress(KeyboardInterrupt):
+        app = guarded(mlflow_app(uri, file.parent / ARTIFACTS), token, port)
+        print(f"Open http://{HOST}:{port}/?token={token}{page}")
         print("From another machine, first run this there:")
         print(f"  ssh -N -L {port}:{HOST}:{port} {getpass.getuser()}@{host}")
         print("Ctrl-C stops it.", flush=True)
-
-    log.info("Starting MLflow.")
-    with suppress(KeyboardInterrupt):
-        serve(uri, port, ready)
+        serve(app, listener)

@@ -1,15 +1,15 @@
 """Settings that are given as changes to others: an evaluation's decoding, an agent's model."""
 
+import copy
 import re
 from dataclasses import asdict, fields
 from typing import Any, TypeVar, cast
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from rlx.errors import RlxError, require
 
 T = TypeVar("T")
+# OmegaConf is slow, and every stage asks for a team's agents again.
+_MERGED: dict[str, Any] = {}
 
 
 def as_text(value: Any) -> Any:
@@ -34,8 +34,23 @@ def changed(base: T, changes: Any, key: str) -> T:
     require(valid, key, changes, f"a mapping with keys among {', '.join(known)}")
     if not changes:
         return base
+    if (question := repr((type(base), asdict(cast(Any, base)), changes))) not in _MERGED:
+        _MERGED[question] = _merged(base, changes, key)
+    return copy.deepcopy(_MERGED[question])
+
+
+def _merged(base: T, changes: dict[str, Any], key: str) -> T:
+    # Only now: most jobs have no changes to check.
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    kept = asdict(cast(Any, base))
+    for name, value in changes.items():
+        # Options belong to the plug-in that they were given with.
+        if f"{name}_options" in kept and value != kept[name]:
+            kept[f"{name}_options"] = {}
     try:
-        layers = as_text(asdict(cast(Any, base))), as_text(changes)
+        layers = as_text(kept), as_text(changes)
         return cast(T, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(type(base)), *layers)))
     except OmegaConfBaseException as error:
         raise RlxError(f"{key}: {str(error).splitlines()[0]}") from error

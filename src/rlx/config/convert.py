@@ -1,21 +1,26 @@
-"""Between `Config`, Hydra's tree, flat keys and YAML."""
+"""Between `Config`, Hydra's tree, flat keys and YAML. Reading saved settings imports no OmegaConf."""
 
 from dataclasses import asdict, fields, is_dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, cast, get_args, get_origin
+from typing import TYPE_CHECKING, Any, cast, get_args, get_origin
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from rlx.config.changes import as_text
+from rlx.config.other_names import our_name
 from rlx.config.schema import Config
 from rlx.config.secrets import hide_secrets
 from rlx.errors import RlxError
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from omegaconf.errors import OmegaConfBaseException
 
-def from_hydra(tree: DictConfig) -> Config:
+
+def from_hydra(tree: "DictConfig") -> Config:
+    from omegaconf.errors import OmegaConfBaseException
+
     try:
         return build({str(key): _resolved(tree[key]) for key in tree if key != "hydra"})
     except OmegaConfBaseException as error:
@@ -23,6 +28,8 @@ def from_hydra(tree: DictConfig) -> Config:
 
 
 def _resolved(node: Any) -> Any:
+    from omegaconf import OmegaConf
+
     return (
         OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
         if OmegaConf.is_config(node)
@@ -32,9 +39,12 @@ def _resolved(node: Any) -> Any:
 
 def from_values(*layers: dict[str, Any]) -> Config:
     """The defaults with each layer laid over them, and every type checked."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     try:
         return from_hydra(
-            cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), *map(as_text, layers)))
+            cast("DictConfig", OmegaConf.merge(OmegaConf.structured(Config), *map(as_text, layers)))
         )
     except OmegaConfBaseException as error:
         raise RlxError(explain(error)) from error
@@ -64,7 +74,9 @@ def _build(schema: type, values: dict[str, Any], prefix: str) -> Any:
     return schema(**arguments)
 
 
-def explain(error: OmegaConfBaseException) -> str:
+def explain(error: "OmegaConfBaseException") -> str:
+    from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+
     key = str(error.full_key)
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
         return unknown_setting(key)
@@ -72,8 +84,15 @@ def explain(error: OmegaConfBaseException) -> str:
 
 
 def unknown_setting(key: str) -> str:
+    if ours := our_name(key):
+        return f"There is no setting {key}. Did you mean {ours}? That is rlx's nearest to TRL's or verl's."
     known = list(flatten(asdict(Config())))
-    close = get_close_matches(key.removeprefix("hydra."), known, n=1)
+    mistyped = get_close_matches(key, known, n=1, cutoff=0.95)
+    # The right name in the wrong section, such as trainer.temperature.
+    moved = [each for each in known if each.rpartition(".")[2] == key.rpartition(".")[2]]
+    close = mistyped or (
+        moved if len(moved) == 1 else get_close_matches(key.removeprefix("hydra."), known, n=1)
+    )
     hint = f"Did you mean {close[0]}?" if close else "`--cfg job` lists the settings."
     return f"There is no setting {key}. {hint}"
 
@@ -92,16 +111,19 @@ def to_yaml(cfg: Config) -> str:
     return yaml.dump(hide_secrets(asdict(cfg)), Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
+def invalid_yaml(path: Path, error: yaml.YAMLError) -> RlxError:
+    # Not the error's own text, which quotes the line, and the line may hold a secret.
+    mark = getattr(error, "problem_mark", None)
+    where = f", line {mark.line + 1}" if mark else ""
+    return RlxError(f"{path}{where} is not valid YAML: {getattr(error, 'problem', 'not UTF-8')}.")
+
+
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Settings that rlx saved."""
     try:
         values = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
-        # Not the error's own text, which quotes the line, and the line may hold a secret.
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        raise RlxError(
-            f"{path}{where} is not valid YAML: {getattr(error, 'problem', 'not UTF-8')}."
-        ) from error
+        raise invalid_yaml(path, error) from error
     if not isinstance(values, dict | None):
         raise RlxError(f"{path} must hold settings as `key: value` lines.")
     return values or {}

@@ -14,6 +14,10 @@ JOB_KINDS = ("prepare", "sample", "grade", "judge", "train", "monitor", "allocat
 _GPUS = ("gres", "gpus_per_task", "gpus_per_node")
 _CPUS = ("cpus_per_gpu", "cpus_per_task")
 _MEMORY = ("mem_per_gpu", "mem_per_cpu", "mem_gb")
+_GPU_OPTIONS = ("gres", "gpus-per-task", "gpus-per-node", "gpus")
+# Slurm takes gpu:4, gres:gpu:4 and gres/gpu:4. Other resources, such as gpumem, only begin alike.
+_GPU_GRES = re.compile(r"(?:gres[:/])?gpu(?:[:=]|$)")
+_TYPE_AND_COUNT = re.compile(r"(.*?)(?:(?:^|[:=])(\d+))?")
 # Given for the whole launcher, these still apply only to jobs that run a model.
 _MODEL_ONLY = (*_GPUS, "nodes", "tasks_per_node", "cpus_per_gpu", "mem_per_gpu")
 # rlx sets these itself, and the graph depends on them.
@@ -35,7 +39,8 @@ class Resources:
     nodes: int | None = None
     # Ranks on each node. By default, one for each GPU.
     tasks_per_node: int | None = None
-    gpus_per_node: int | None = None
+    # A count, or a type and a count such as a100:4.
+    gpus_per_node: int | str | None = None
     gpus_per_task: int | None = None
     gres: str | None = None
     cpus_per_task: int | None = None
@@ -54,13 +59,41 @@ class Resources:
     additional_parameters: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def options(self) -> dict[str, Any]:
+        """`additional_parameters`, as sbatch spells them."""
+        return {name.replace("_", "-"): value for name, value in self.additional_parameters.items()}
+
+    @property
     def gpus(self) -> int:
         """GPUs on each node."""
-        for item in (self.gres or "").split(","):
-            name, *rest = item.split(":")
-            if name == "gpu":
-                return int(rest[-1]) if rest and rest[-1].isdigit() else 1
-        return (self.gpus_per_task or 0) * (self.tasks_per_node or 1) or self.gpus_per_node or 0
+        return sum(self.gpus_by_type.values())
+
+    @property
+    def gpus_by_type(self) -> dict[str, int]:
+        """GPUs on each node, however they were asked for. The type "" is any."""
+        options, tasks = self.options, self.tasks_per_node or 1
+        for request, times, nodes in (
+            (_gpu_part(options.get("gres") or self.gres), 1, 1),
+            (options.get("gpus-per-task") or self.gpus_per_task, tasks, 1),
+            (options.get("gpus-per-node") or self.gpus_per_node, 1, 1),
+            (options.get("gpus"), 1, self.nodes or 1),
+        ):
+            items = [_GPU_GRES.sub("", item, count=1) for item in str(request).split(",")] if request else []
+            matches = filter(None, map(_TYPE_AND_COUNT.fullmatch, items))
+            found = {match[1]: math.ceil(int(match[2] or 1) * times / nodes) for match in matches}
+            if any(found.values()):
+                return found
+        return {}
+
+    @property
+    def asks_for_memory(self) -> bool:
+        given = any(getattr(self, name) is not None for name in _MEMORY)
+        return given or not self.options.keys().isdisjoint(("mem", "mem-per-cpu", "mem-per-gpu"))
+
+    @property
+    def cluster(self) -> str | None:
+        """Where the job goes, if that is not the cluster of this machine."""
+        return str(name) if (name := self.options.get("clusters") or self.options.get("cluster")) else None
 
     def check(self, key: str) -> None:
         for name in (item.name for item in fields(Resources)):
@@ -70,6 +103,9 @@ class Resources:
                 require(value >= least, f"{key}.{name}", value, f"at least {least}")
             elif isinstance(value, str):
                 require(value.isprintable(), f"{key}.{name}", value, "one line of text")
+        if isinstance(count := self.gpus_per_node, str):
+            typed = re.fullmatch(r"([\w.+-]+:)?\d+(,[\w.+-]+:\d+)*", count)
+            require(typed, f"{key}.gpus_per_node", count, "a count, or a type and a count such as a100:4")
         for line in self.setup or []:
             require(
                 isinstance(line, str), f"{key}.setup", line, "a list of shell lines; quote one with a colon"
@@ -107,17 +143,27 @@ class LauncherConfig(Resources):
     max_num_timeout: int = 3
     # How long a file written on one node may take to appear on another.
     filesystem_wait_s: int = 60
+    # Stop the run when no rank has made any progress for this long. None waits until the time limit.
+    hang_timeout_min: float | None = 30
     # GPUs that train asks for where no other setting says. Large models raise it.
     default_train_gpus: int = 1
     # With rollout.staleness, the ranks of a resident run that sample while the others train. None takes half,
     # and 0 has all ranks take turns.
     sampler_ranks: int | None = None
+    # Hand the kernels that a job compiles to the launch's later jobs. Unmeasured on a GPU.
+    keep_kernels: bool = False
     # Environment variables for every stage. Those that look like secrets are never saved.
     env: dict[str, str] = field(default_factory=dict)
     # A command that stages run under, such as [apptainer, exec, --nv, image.sif].
     container: list[str] = field(default_factory=list)
     # The interpreter for stages. By default the one that launched the run.
     python: str | None = None
+    # Refuse a launch that cannot fit its memory or disk, or can never start. With false, it is only warned.
+    refuse_unfit: bool = True
+    # The memory of one GPU, where the request does not show its type.
+    gpu_memory_gb: float | None = None
+    # Filled in by each launch: the mem_gb of each kind of job that asks for no memory itself.
+    estimated_mem_gb: dict[str, int] = field(default_factory=dict)
 
     prepare: Resources = field(default_factory=Resources)
     sample: Resources = field(default_factory=Resources)
@@ -137,22 +183,41 @@ class LauncherConfig(Resources):
         require_at_least(
             0, self, key, "max_num_timeout", "default_train_gpus", "filesystem_wait_s", "sampler_ranks"
         )
+        for name in ("gpu_memory_gb", "hang_timeout_min"):
+            amount = getattr(self, name)
+            require(amount is None or 0 < amount < math.inf, f"{key}.{name}", amount, "above 0, or null")
         for name in self.env:
             require(name.isidentifier(), f"{key}.env", name, "the name of an environment variable")
         for kind in JOB_KINDS:
             getattr(self, kind).check(f"{key}.{kind}")
+            cluster = getattr(self, kind).cluster or self.cluster
+            require(
+                cluster == self.cluster and cluster != "all" and "," not in (cluster or ""),
+                f"{key}.additional_parameters.clusters",
+                cluster,
+                "one cluster for all kinds of job, since a job cannot wait for one on another cluster",
+            )
         for name in ("nodes", "tasks_per_node"):
             value = getattr(self.monitor, name)
             require(value in (None, 1), f"{key}.monitor.{name}", value, "1")
 
     def resources(self, kind: str, like: str = "sample") -> Resources:
         """What a job of this kind asks for. A judge's settings lie over those of the kind `like`."""
+        found = self._asked(kind, like)
+        if not found.asks_for_memory:
+            found.mem_gb = self.estimated_mem_gb.get(kind)
+        return found
+
+    def _asked(self, kind: str, like: str = "sample") -> Resources:
         inherited = (
             _overlay(self._inherited(like), getattr(self, like)) if kind == "judge" else self._inherited(kind)
         )
         found = _overlay(inherited, getattr(self, kind))
         found.nodes = found.nodes or 1
-        found.tasks_per_node = found.tasks_per_node or found.gpus or 1
+        # Options for the whole launcher reach every job, but their GPUs add ranks only where a model runs.
+        runs_model = (like if kind == "judge" else kind) in ("sample", "train", "allocation")
+        gpus = (found if runs_model else replace(found, additional_parameters={})).gpus
+        found.tasks_per_node = found.tasks_per_node or (gpus if kind != "monitor" else 1) or 1
         found.signal_delay_s = found.signal_delay_s or 300
         return found
 
@@ -171,9 +236,10 @@ class LauncherConfig(Resources):
 
     def _largest(self) -> Resources:
         """Train's settings, grown to fit any stage."""
-        stages = [self.resources(kind) for kind in ("train", "sample", "judge", "grade", "prepare")]
+        stages = [self._asked(kind) for kind in ("train", "sample", "judge", "grade", "prepare")]
         most_gpus = max(stages, key=lambda stage: stage.gpus)
         largest = replace(stages[0], **{name: getattr(most_gpus, name) for name in _GPUS})
+        largest.additional_parameters = _other_options(largest) | _gpu_options(most_gpus)
         for name in ("nodes", "timeout_min", "mem_gb"):
             setattr(
                 largest, name, max(getattr(stage, name) or 0 for stage in stages) or getattr(largest, name)
@@ -185,17 +251,49 @@ class LauncherConfig(Resources):
             cpus_per_node = max((stage.cpus_per_task or 1) * (stage.tasks_per_node or 1) for stage in stages)
             largest.cpus_per_task = math.ceil(cpus_per_node / ranks)
         # Left unset where it only follows the GPUs, so that it follows launcher.allocation's too.
-        largest.tasks_per_node = None if ranks == largest.gpus and not largest.gpus_per_task else ranks
+        per_task = largest.gpus_per_task or "gpus-per-task" in largest.options
+        largest.tasks_per_node = None if ranks == largest.gpus and not per_task else ranks
         return largest
 
 
 def _overlay(base: Resources, specific: Resources) -> Resources:
     given = {item.name: getattr(specific, item.name) for item in fields(Resources)}
     given = {name: value for name, value in given.items() if value is not None}
-    given["additional_parameters"] = base.additional_parameters | specific.additional_parameters
-    # A gres that names no GPU, such as scratch space, goes beside the GPU request.
-    gpus = _GPUS if "gpu" in (specific.gres or base.gres or "") else _GPUS[1:]
-    for spellings in (gpus, _CPUS, _MEMORY):
+    for spellings in (_CPUS, _MEMORY):
         if chosen := next((name for name in spellings if name in given), None):
             given |= {name: None for name in spellings if name != chosen}
+
+    # Likewise for GPUs. What a gres names besides them, such as scratch space, goes beside any spelling.
+    own = {name: getattr(specific, name) for name in _GPUS} | {"gres": _gpu_part(specific.gres) or None}
+    chosen = next((name for name in _GPUS if own[name] is not None), None)
+    if _gpu_options(specific):
+        gpus, options = dict.fromkeys(_GPUS), _other_options(base)
+    elif chosen:
+        gpus = dict.fromkeys(_GPUS) | {chosen: own[chosen]}
+        # A count of 0 is how a request among the options is left to stand alone.
+        options = _other_options(base) if own[chosen] else base.additional_parameters
+    else:
+        kept = None if specific.gres == "" else _gpu_part(base.gres)
+        gpus, options = {"gres": kept}, base.additional_parameters
+    others = (base.gres if specific.gres is None else specific.gres) or ""
+    gres = [gpus["gres"], *(item for item in others.split(",") if not _GPU_GRES.match(item))]
+    given |= gpus | {"gres": ",".join(filter(None, gres)) or None}
+    given["additional_parameters"] = options | specific.additional_parameters
     return replace(base, **given)
+
+
+def _gpu_part(gres: str | None) -> str:
+    return ",".join(filter(_GPU_GRES.match, str(gres or "").split(",")))
+
+
+def _gpu_options(resources: Resources) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in resources.additional_parameters.items()
+        if name.replace("_", "-") in _GPU_OPTIONS and (name != "gres" or _gpu_part(value))
+    }
+
+
+def _other_options(resources: Resources) -> dict[str, Any]:
+    gpus = _gpu_options(resources)
+    return {name: value for name, value in resources.additional_parameters.items() if name not in gpus}

@@ -13,10 +13,14 @@ from typing import Any
 from rlx.config.changes import changed, require_label
 from rlx.config.combinations import check_combinations
 from rlx.config.launcher import LauncherConfig, Resources
+from rlx.config.limits import check_graph_size, check_sizes
 from rlx.config.team import Agent, TeamConfig
+from rlx.config.tracking import TrackingConfig
 from rlx.data.config import DatasetConfig
+from rlx.environments.config import EnvironmentConfig
 from rlx.errors import require, require_at_least
 from rlx.models.config import ModelConfig
+from rlx.plugins import is_reference
 from rlx.rewards.config import RewardConfig
 from rlx.rewards.feedback import FeedbackConfig
 from rlx.sampling.decoding import Decoding
@@ -30,6 +34,8 @@ class RolloutConfig:
     tasks: int = 8
     # Samples of each task.
     group_size: int = 8
+    # Dynamic sampling: a group that the trainer would drop gives its place to another task, up to this often.
+    refills: int = 0
     # Size of the sample and grade arrays.
     shards: int = 1
     # How many weight versions the sampler may lag behind.
@@ -44,10 +50,13 @@ class RolloutConfig:
     concurrency: int = 256
     # Sequences that one rank samples between saves of its progress.
     save_every: int = 1024
+    # A resident rank samples its shards as one batch, of up to `save_every` sequences. Rounding then
+    # differs from that of jobs.
+    merge_shards: bool = False
 
     def check(self) -> None:
         require_at_least(1, self, "rollout", "tasks", "shards", "turns", "concurrency", "save_every")
-        require_at_least(0, self, "rollout", "staleness")
+        require_at_least(0, self, "rollout", "staleness", "refills")
         require(math.isfinite(self.stop_above or 0), "rollout.stop_above", self.stop_above, "finite, or null")
         require(
             self.shards <= self.tasks, "rollout.shards", self.shards, f"at most rollout.tasks ({self.tasks})"
@@ -58,11 +67,16 @@ class RolloutConfig:
 class EvalConfig:
     # Epochs between evaluations. The starting model and the last epoch are always evaluated.
     every: int = 10
+    # Stop early once this many evaluations in a row have not beaten the best score. None never does.
+    patience: int | None = None
+    # The least rise in accuracy, from 0 to 1, that a score must exceed to count as better.
+    min_delta: float = 0.0
     # Use only this many of the evaluation tasks. 0 turns evaluation off.
     tasks: int | None = None
     # Samples of each task.
     samples: int = 1
     # Named changes to `decoding`, each scored on its own. null removes one. The first gives the run's score.
+    # A `decoding.strategy` of your own goes before these, under its function's name.
     variants: dict[str, Any] = field(default_factory=dict)
     # Another set to evaluate on: dataset@eval.dataset=NAME.
     dataset: DatasetConfig | None = None
@@ -70,7 +84,8 @@ class EvalConfig:
     datasets: dict[str, DatasetConfig] = field(default_factory=dict)
 
     def check(self) -> None:
-        require_at_least(1, self, "eval", "every", "samples")
+        require_at_least(1, self, "eval", "every", "samples", "patience")
+        require(0 <= self.min_delta < 1, "eval.min_delta", self.min_delta, "at least 0 and below 1")
         require_at_least(0, self, "eval", "tasks")
         if self.dataset:
             self.dataset.check("eval.dataset")
@@ -96,6 +111,8 @@ class KeepConfig:
 class CheckpointConfig:
     # Epochs between saves of the optimiser's state in a resident run. Jobs save it every epoch.
     every: int = 1
+    # A resident run copies each checkpoint to main memory, and goes on while a thread writes it.
+    background: bool = False
     keep: KeepConfig = field(default_factory=KeepConfig)
 
     def check(self) -> None:
@@ -105,20 +122,17 @@ class CheckpointConfig:
 
 
 @dataclass(kw_only=True)
-class TrackingConfig:
-    # By default MLFLOW_TRACKING_URI, or else SQLite beside the runs.
-    uri: str | None = None
-    experiment: str = "rlx"
-
-    def check(self) -> None:
-        require(self.experiment.strip(), "tracking.experiment", self.experiment, "a name")
-
-
-@dataclass(kw_only=True)
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    # Further sets to train on, each with its own curves and evaluation: +dataset@datasets.code=mbpp. `weight`
+    # gives each its share.
+    datasets: dict[str, DatasetConfig] = field(default_factory=dict)
+    # The reward of one of `datasets` or `eval.datasets`, by its name: +reward@rewards.code=python. The others
+    # use `reward`.
+    rewards: dict[str, RewardConfig] = field(default_factory=dict)
+    environment: EnvironmentConfig = field(default_factory=EnvironmentConfig)
     trainer: TrainerConfig = field(default_factory=TrainerConfig)
     warm_start: WarmStartConfig = field(default_factory=WarmStartConfig)
     decoding: Decoding = field(default_factory=Decoding)
@@ -140,6 +154,8 @@ class Config:
     launcher: LauncherConfig = field(default_factory=LauncherConfig)
 
     def check(self) -> None:
+        check_sizes(self)
+        check_graph_size(self)
         require_at_least(0, self, "", "epochs", "seed")
         if self.name is not None:
             plain = self.name.isprintable() and re.fullmatch(r"[^./][^/]{0,119}", self.name)
@@ -156,20 +172,63 @@ class Config:
             getattr(self, key).check(key)
         for part in (self.rollout, self.team, self.eval, self.checkpoint, self.tracking, self.launcher):
             part.check()
+        self.environment.check("environment")
         check_combinations(self)
 
     def agents(self) -> list[Agent]:
         return self.team.members(self.model, self.decoding, self.trainer.team)
 
+    def eval_sets(self) -> list[str]:
+        """The further sets that are evaluated. An entry of `eval.datasets` replaces its namesake."""
+        return list(self.datasets | self.eval.datasets)
+
+    def named_datasets(self) -> dict[str, DatasetConfig]:
+        """Every dataset, by its key."""
+        return (
+            {"dataset": self.dataset}
+            | ({"eval.dataset": self.eval.dataset} if self.eval.dataset else {})
+            | {f"datasets.{name}": dataset for name, dataset in self.datasets.items()}
+            | {f"eval.datasets.{name}": dataset for name, dataset in self.eval.datasets.items()}
+        )
+
+    def named_rewards(self) -> dict[str, RewardConfig]:
+        """Every reward, by its key."""
+        return {"reward": self.reward} | {f"rewards.{name}": reward for name, reward in self.rewards.items()}
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.epochs or self.warm_start.steps)
+
+    @property
+    def needs_questions(self) -> bool:
+        """An environment's `reset` may write the prompt, but supervised training reads the row's own."""
+        supervised = bool(self.warm_start.steps) or self.trainer.method == "sft"
+        return supervised or self.environment.name not in ("python", "openenv")
+
     def variants(self) -> list[str]:
         """The evaluation's variants: none if it is turned off."""
+        return list(self._variants())
+
+    def _variants(self) -> dict[str, Any]:
+        """Each variant's changes. A user's strategy comes first, and is otherwise decoded as the next is."""
         given = {} if self.eval.tasks == 0 else self.eval.variants
-        return [name for name, changes in given.items() if changes is not None]
+        variants = {name: changes for name, changes in given.items() if changes is not None}
+        first = next(iter(variants.values()), None)
+        if not (isinstance(first, dict) and "strategy" in first):
+            return variants
+        strategies = (agent.decoding.strategy for agent in self.agents())
+        if (own := next(filter(is_reference, strategies), first["strategy"])) == first["strategy"]:
+            return variants
+        name = re.sub(r"\W", "_", str(own).rpartition(":")[2], flags=re.ASCII)
+        while name in (*variants, *self.eval_sets(), self.dataset.name) or name.startswith("turn_"):
+            name = f"own_{name}"
+        return {name: {key: first[key] for key in first if not key.startswith("strategy")}} | variants
 
     def eval_decodings(self, agent: Agent | None = None) -> dict[str, Decoding]:
         base = agent.decoding if agent else self.decoding
         return {
-            name: changed(base, self.eval.variants[name], f"eval.variants.{name}") for name in self.variants()
+            name: changed(base, changes, f"eval.variants.{name}")
+            for name, changes in self._variants().items()
         }
 
     def resources(self, kind: str) -> Resources:
@@ -195,8 +254,8 @@ class Config:
 
     def group_size(self, purpose: str) -> int:
         """Samples of each task by each agent, in a stage with this purpose."""
-        others = {"": self.rollout.group_size, "eval": self.eval.samples}
-        return others.get(purpose, self.trainer.preferences.candidates)
+        pairs = dict.fromkeys(("pair", "rival"), self.trainer.preferences.candidates)
+        return ({"": self.rollout.group_size, "eval": self.eval.samples} | pairs)[purpose]
 
     @property
     def joints(self) -> int:
@@ -205,6 +264,8 @@ class Config:
 
     def longest_sequence(self, agent: Agent) -> int:
         """Tokens that a prompt and its completion can have, with room for a history that is encoded anew."""
+        if self.environment.enabled:
+            return self.environment.max_tokens
         reply = max(each.max_new_tokens for each in (agent.decoding, *self.eval_decodings(agent).values()))
         exchange = 2 * reply + self.feedback.max_characters
         return agent.model.max_prompt_tokens + (self.rollout.turns - 1) * exchange + reply

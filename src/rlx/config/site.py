@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rlx.config.convert import from_values, read_yaml
+from rlx.config.convert import from_values
+from rlx.config.handwritten import read_site
 from rlx.config.schema import Config
 from rlx.config.secrets import HIDDEN, hide
 from rlx.errors import RlxError
 
-_SITE_KEYS = ("launcher", "tracking", "checkpoint", "runs_dir")
+_SITE_KEYS = ("launcher", "tracking", "checkpoint", "runs_dir", "reward.sandbox.readable")
 
 
 def user_folder() -> Path:
@@ -29,9 +30,7 @@ def site_settings(checked: bool = True) -> dict[str, Any]:
         if named:
             raise RlxError(f"RLX_SITE names {path}, which does not exist.")
         return {}
-    settings = read_yaml(path)
-    if strangers := [key for key in settings if key not in _SITE_KEYS]:
-        raise RlxError(f"{path} sets {strangers[0]}, but a site file holds only {', '.join(_SITE_KEYS)}.")
+    settings = read_site(path, _SITE_KEYS)
     try:
         if checked and settings:
             from_values(settings)

@@ -6,7 +6,7 @@ from rlx.config.schema import Config
 from rlx.config.team import Agent
 from rlx.models.config import ModelConfig, PromptConfig
 
-VALUE, JUDGE, REWARD_MODEL = "value", "judge", "reward_model"
+VALUE, TEACHER, JUDGE, REWARD_MODEL = "value", "trainer.teacher", "judge", "reward_model"
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,15 @@ class Source:
         return self.model.path is None or self.model.adapts
 
 
-def rival_role(agent: Agent) -> str:
+def comparator_role(agent: Agent) -> str:
     return f"{agent.name}.rival"
 
 
+rival_role = comparator_role
+
+
 def sources(cfg: Config) -> dict[str, Source]:
-    """By role: an agent's name, a rival's, VALUE, JUDGE or REWARD_MODEL."""
+    """By role: an agent's name, a comparator's, VALUE, TEACHER, JUDGE or REWARD_MODEL."""
     agents, preferences = cfg.agents(), cfg.trainer.preferences
     found = {}
     for agent in agents:
@@ -49,6 +52,11 @@ def sources(cfg: Config) -> dict[str, Source]:
         # Adapted as the policy is, since it reads the same tokens.
         model = replace(agents[0].model, path=path, revision=None, prompt=raw)
         found[VALUE] = replace(found[agents[0].name], key="trainer.value.path", model=model)
+    if cfg.trainer.has_teacher:
+        model = replace(
+            agents[0].model, path=cfg.trainer.teacher.path, revision=None, prompt=raw, adapted=False
+        )
+        found[TEACHER] = replace(found[agents[0].name], key="trainer.teacher.path", model=model)
     if cfg.trainer.method == "rlhf" and (path := preferences.reward_model.path):
         key = "trainer.preferences.reward_model.path"
         found[REWARD_MODEL] = Source(key, like(agents[-1], path, raw), any_family=True)
@@ -57,7 +65,7 @@ def sources(cfg: Config) -> dict[str, Source]:
             place = index % len(preferences.comparator_paths)
             model = like(agent, preferences.comparator_paths[place], agent.model.prompt)
             key = f"trainer.preferences.comparator_paths.{place}"
-            found[rival_role(agent)] = Source(key, model, any_family=True)
+            found[comparator_role(agent)] = Source(key, model, any_family=True)
     if cfg.uses_judge and not cfg.judge.url:
         found[JUDGE] = Source("judge.model.path", cfg.judge.model)
     return found

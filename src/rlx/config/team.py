@@ -6,10 +6,16 @@ from typing import Any
 from rlx.config.changes import changed, require_label
 from rlx.errors import require, require_choice
 from rlx.models.config import QUESTION, Instructions, ModelConfig
+from rlx.models.prompts import Role
 from rlx.sampling.decoding import Decoding
+from rlx.training.config import TrainerConfig
 
 LONE = "policy"
-_KEYS = ("preset", "model", "decoding", "role", "solution")
+_KEYS = ("preset", "model", "decoding", "trainer", "role", "solution")
+# The trainer's settings that a model chooses, and that may therefore differ between agents.
+AGENT_SETTINGS = ("shrink", "post_num")
+# Where a preset leaves its model's choice of them. It is no part of a run's identity.
+_PRESET_TRAINER = "preset_trainer"
 # These name other models' folders, or other metrics under train/.
 _TAKEN = (LONE, "value", "judge", "expert", "reward_model", "verdict", "components")
 
@@ -48,7 +54,7 @@ class Agent:
 
 @dataclass(kw_only=True)
 class TeamConfig:
-    # Agents by name, in order. Each may have `preset`, `model`, `decoding`, `role` and `solution`.
+    # Agents by name, in order. Each may have `preset`, `model`, `decoding`, `trainer`, `role` and `solution`.
     agents: dict[str, Any] = field(default_factory=dict)
     # Which completions are graded together: `aligned` pairs equal indices, `cross` takes every combination.
     joint: str = "aligned"
@@ -59,8 +65,20 @@ class TeamConfig:
             require_label(f"{key}.agents", name)
             free = name not in _TAKEN and not name.isdigit()
             require(free, f"{key}.agents", name, f"a name other than a number, {', '.join(_TAKEN)}")
-            valid = entry is None or (isinstance(entry, dict) and entry.keys() <= set(_KEYS))
+            valid = entry is None or (isinstance(entry, dict) and entry.keys() <= {*_KEYS, _PRESET_TRAINER})
             require(valid, f"{key}.agents.{name}", entry, f"a mapping with keys among {', '.join(_KEYS)}")
+            own = self.trainer_changes(name)
+            valid = isinstance(own, dict) and own.keys() <= set(AGENT_SETTINGS)
+            expected = f"a mapping with keys among {', '.join(AGENT_SETTINGS)}, since agents share the rest"
+            require(valid, f"{key}.agents.{name}.trainer", own, expected)
+
+    def trainer_changes(self, name: str) -> dict[str, Any]:
+        """The trainer's settings that the user gave to this agent alone."""
+        return (self.agents.get(name) or {}).get("trainer", {})
+
+    def trainer_for(self, name: str, shared: TrainerConfig) -> TrainerConfig:
+        preset = (self.agents.get(name) or {}).get(_PRESET_TRAINER, {})
+        return changed(shared, preset | self.trainer_changes(name), f"team.agents.{name}.trainer")
 
     def members(self, model: ModelConfig, decoding: Decoding, wanted: bool) -> list[Agent]:
         """`wanted` says that the trainer is one for teams."""
@@ -79,9 +97,9 @@ def _agent(name: str, entry: dict[str, Any], model: ModelConfig, decoding: Decod
     instructions, role, solution = model.prompt.instructions, entry.get("role"), entry.get("solution")
     if role is not None:
         require(isinstance(role, str) and QUESTION in role, f"{key}.role", role, f"a text with {QUESTION}")
-        instructions = Instructions(**dict.fromkeys(vars(instructions), role))
+        instructions = Instructions(**dict.fromkeys(vars(instructions), Role(role)))
     elif name in _ROLES:
-        instructions = replace(instructions, function=_ROLES[name])
+        instructions = replace(instructions, function=Role(_ROLES[name]))
     require(isinstance(solution, str | None), f"{key}.solution", solution, "the name of a column")
     model = replace(model, prompt=replace(model.prompt, instructions=instructions))
     return Agent(name, model, changed(decoding, entry.get("decoding", {}), f"{key}.decoding"), solution)

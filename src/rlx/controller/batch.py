@@ -1,9 +1,9 @@
 """What the controller hands to a training loop."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from rlx.trajectory import Completion, Verdict
+from rlx.trajectory import Completion, EpisodeEnding, Verdict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,18 +13,38 @@ NO_VERSION = -1
 
 
 @dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One reply. Its prompt begins with the prompt and the tokens of the turn before."""
+
+    prompt_ids: list[int]
+    completion: Completion
+    text: str
+    reward: float
+    # What the environment answered.
+    observation: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Episode:
-    """A graded trajectory. `input_ids`, `loss_mask`, `logprobs` and `versions` have one entry a token."""
+    """A graded sample. `input_ids`, `loss_mask`, `logprobs` and `versions` have one entry a token.
+
+    Without an environment it has one turn. `prompt_ids`, `completion` and `text` are the last turn's.
+    """
 
     task_id: str
     prompt_ids: list[int]
     completion: Completion
     text: str
+    turns: list[Turn]
     versions: list[int]
-    # NaN if the grader failed.
+    # The sum over its turns. NaN if the grader or the environment failed.
     reward: float
     correct: bool
     verdict: Verdict
+    # None without an environment.
+    ending: EpisodeEnding | None = None
+    # The numbers that the reward or the environment gave beside it, summed over the turns.
+    components: dict[str, float] = field(default_factory=dict)
 
     @property
     def input_ids(self) -> list[int]:
@@ -32,13 +52,14 @@ class Episode:
 
     @property
     def loss_mask(self) -> list[int]:
-        return [0] * len(self.prompt_ids) + [int(self.verdict != "grader_error")] * len(
-            self.completion.tokens
-        )
+        return [int(version != NO_VERSION and self.verdict != "grader_error") for version in self.versions]
 
     @property
     def logprobs(self) -> list[float]:
-        return [0.0] * len(self.prompt_ids) + self.completion.logprobs
+        found: list[float] = []
+        for turn in self.turns:
+            found += [0.0] * (len(turn.prompt_ids) - len(found)) + turn.completion.logprobs
+        return found
 
 
 class Batch(list[Episode]):

@@ -10,16 +10,20 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from rlx.controller.batch import Batch
-from rlx.controller.crew import Crew, Sampled
-from rlx.controller.episodes import Episodes, Rows, read_settings
-from rlx.controller.ledger import Group, Ledger
-from rlx.controller.worker import Setup
+from rlx.controller.episodes import EpisodeGrader, RowReader, Rows
+from rlx.controller.pool import RolloutWorkers, Sampled
+from rlx.controller.settings import read_settings
+from rlx.controller.staleness import RowGroup, StalenessManager
+from rlx.controller.worker import WorkerSettings
+from rlx.environments.config import read_sources
 from rlx.errors import RlxError, require
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.source import pin_model
+from rlx.models.tokenizer import load_tokenizer
+from rlx.rollout.episodes import EpisodeRules
 from rlx.sampling.decoding import Decoding
 from rlx.serving.sampler import check_engine
-from rlx.training.batching import split_evenly
+from rlx.tree import split_evenly
 
 log = logging.getLogger(__name__)
 
@@ -54,21 +58,28 @@ class RolloutController:
         if (model := pin_model(cfg.model)) is None:
             raise RlxError("The controller has no model. Set model.path to a folder or a hub id.")
         self._weights = Path(model.folder)
-        self._setup = Setup(
+        tokenizer = load_tokenizer(self._weights)
+        environment, reply = cfg.environment, cfg.decoding.max_new_tokens
+        rules = EpisodeRules(environment, cfg.model, cfg.decoding, tokenizer, cfg.reward.correct_at)
+        self._settings = WorkerSettings(
+            tokenizer=tokenizer,
             engine=cfg.engine,
             dtype=cfg.model.dtype,
-            max_prompt_tokens=cfg.model.max_prompt_tokens,
+            longest=environment.max_tokens if environment.enabled else reply + cfg.model.max_prompt_tokens,
             decoding=cfg.decoding,
             concurrency=cfg.rollout.concurrency,
             interrupt=interrupt,
+            episodes=rules if environment.enabled else None,
+            sources=read_sources(environment),
+            sandbox=cfg.reward.sandbox,
         )
-        self._episodes = Episodes(cfg, self._weights, version)
-        self._ledger = Ledger(cfg.rollout.tasks, cfg.rollout.staleness, most_running, version)
+        self._rows, self._grader = RowReader(cfg, tokenizer, version), EpisodeGrader(cfg)
+        self._queue = StalenessManager(cfg.rollout.tasks, cfg.rollout.staleness, most_running, version)
         self._keep = keep
         # Each worker's share of a `generate_batch`, which goes before the stream.
-        self._urgent: deque[list[Group]] = deque()
+        self._urgent: deque[list[RowGroup]] = deque()
         self._changed = threading.Condition()
-        self._crew: Crew | None = None
+        self._workers: RolloutWorkers | None = None
         self._looping = False
 
     def __enter__(self) -> Self:
@@ -79,15 +90,15 @@ class RolloutController:
 
     @property
     def version(self) -> int:
-        return self._ledger.version
+        return self._queue.version
 
     @property
     def decoding(self) -> Decoding:
-        return self._setup.decoding
+        return self._settings.decoding
 
     def generate_batch(self, rows: Rows) -> Batch:
         """Sample and grade these rows now, outside the capacity rule and `keep`."""
-        groups = self._episodes.groups(rows, streamed=False)
+        groups = self._rows.groups(rows, streamed=False)
         self._start()
         with self._changed:
             self._urgent += [list(share) for share in split_evenly(groups, len(self._gpus)) if share]
@@ -104,14 +115,14 @@ class RolloutController:
     def submit(self, rows: Rows) -> None:
         """Queue rows. If one is bad, none is queued."""
         self._require_loop()
-        groups = self._episodes.groups(rows, streamed=True)
+        groups = self._rows.groups(rows, streamed=True)
         with self._changed:
-            self._ledger.waiting += groups
+            self._queue.waiting += groups
             self._wait(lambda: True)
 
     def prepare_batch(self, size: int | None = None) -> Batch:
         """Wait for the `size` groups that started first: by default `rollout.tasks`."""
-        count = self._ledger.batch_size if size is None else size
+        count = self._queue.batch_size if size is None else size
         require(count >= 1, "size", count, "at least 1")
         self._require_loop()
         with self._changed:
@@ -121,75 +132,75 @@ class RolloutController:
         """Make these weights the next version. Returns when every worker holds them."""
         weights, version = read_checkpoint(Path(folder).expanduser()).folder, self.version + 1
         with self._changed:
-            if crew := self._crew:
+            if workers := self._workers:
                 self._wait(lambda: True)
-                for member in crew.members:
-                    member.child.send(weights=weights, version=version)
+                for handle in workers.handles:
+                    handle.child.send(weights=weights, version=version)
                 try:
-                    self._wait(lambda: crew.holds(version))
+                    self._wait(lambda: workers.holds(version))
                 except KeyboardInterrupt:
-                    crew.fail(RlxError("An update was cut short. Stop the loop, and start it again."))
+                    workers.fail(RlxError("An update was cut short. Stop the loop, and start it again."))
                     raise
-            self._weights, self._ledger.version = weights, version
+            self._weights, self._queue.version = weights, version
             self._dispatch()
 
     def stop_generate_loop(self) -> None:
         """End every process and thread. No row is lost: the next start takes up the unfinished ones."""
-        if crew := self._crew:
-            crew.stop()
+        if workers := self._workers:
+            workers.stop()
             self._grading.shutdown(cancel_futures=True)
-            self._episodes.grader.close()
-            self._crew, self._looping = None, False
-            self._ledger.restart_running()
+            self._grader.close()
+            self._workers, self._looping = None, False
+            self._queue.restart_running()
             self._urgent.clear()
 
     def _start(self) -> None:
-        if self._crew:
+        if self._workers:
             with self._changed:
                 self._wait(lambda: True)
             return
         self._grading = ThreadPoolExecutor(1, "rlx-grading")
-        self._crew = crew = Crew(self._changed, self._on_sampled)
+        self._workers = workers = RolloutWorkers(self._changed, self._on_sampled)
         try:
-            crew.start(self._setup, self._weights, self.version, self._gpus)
+            workers.start(self._settings, self._weights, self.version, self._gpus)
             with self._changed:
-                self._wait(lambda: crew.holds(self.version))
+                self._wait(lambda: workers.holds(self.version))
         except BaseException:
             self.stop_generate_loop()
             raise
 
     def _wait(self, result: Callable[[], T | None]) -> T:
         """Keep the workers fed until there is a result, or raise what has gone wrong in the background."""
-        assert self._crew
-        while not self._crew.failure:
+        assert self._workers
+        while not self._workers.failure:
             self._dispatch()
             if found := result():
                 return found
             self._changed.wait()
-        raise self._crew.failure
+        raise self._workers.failure
 
     def _dispatch(self) -> None:
-        crew, ledger = self._crew, self._ledger
-        if not crew or crew.failure or crew.exiting.is_set():
+        workers, queue = self._workers, self._queue
+        if not workers or workers.failure or workers.exiting.is_set():
             return
-        idle = [member for member in crew.members if not member.groups]
+        idle = [handle for handle in workers.handles if not handle.groups]
         # More would leave nothing for a worker that is still busy, or hold one batch up for the next.
-        largest_share = min(ledger.most_running, ledger.batch_size) / len(crew.members)
-        for place, member in enumerate(idle):
+        largest_share = min(queue.most_running, queue.batch_size) / len(workers.handles)
+        for place, handle in enumerate(idle):
             if self._urgent:
-                member.sample(self._urgent.popleft())
-            elif self._looping and ledger.startable:
-                share = min(ledger.startable / (len(idle) - place), largest_share)
-                member.sample(ledger.start(math.ceil(share)))
+                handle.sample(self._urgent.popleft())
+            elif self._looping and queue.startable:
+                share = min(queue.startable / (len(idle) - place), largest_share)
+                handle.sample(queue.start(math.ceil(share)))
 
-    def _on_sampled(self, groups: list[Group], sampled: Sampled) -> None:
+    def _on_sampled(self, groups: list[RowGroup], sampled: Sampled) -> None:
         self._grading.submit(self._grade, groups, sampled)
         self._dispatch()
 
-    def _grade(self, groups: list[Group], sampled: Sampled) -> None:
-        assert self._crew
+    def _grade(self, groups: list[RowGroup], sampled: Sampled) -> None:
+        assert self._workers
         try:
-            graded = self._episodes.grade(groups, sampled)
+            graded = self._grader.grade(groups, sampled)
             kept = [
                 not group.streamed or self._accepts(Batch(episodes))
                 for group, episodes in zip(groups, graded, strict=True)
@@ -198,15 +209,17 @@ class RolloutController:
                 for group, episodes, accepted in zip(groups, graded, kept, strict=True):
                     group.episodes = episodes
                     if group.streamed:
-                        self._ledger.finish(group, accepted)
+                        self._queue.finish(group, accepted)
                 self._dispatch()
                 self._changed.notify_all()
         except BaseException as error:
-            self._crew.fail(error)
+            self._workers.fail(error)
 
     def _accepts(self, group: Batch) -> bool:
         if any(episode.verdict == "grader_error" for episode in group):
-            log.warning("Dropped the group of row %s, since the reward failed on it.", group[0].task_id)
+            log.warning(
+                "Dropped the group of row %s, since its reward or environment failed.", group[0].task_id
+            )
             return False
         return self._keep is None or bool(self._keep(group))
 
@@ -214,23 +227,23 @@ class RolloutController:
         if not self._looping:
             raise RlxError("The loop is not running. Call start_generate_loop() first.")
 
-    def _take(self, count: int) -> list[Group] | None:
+    def _take(self, count: int) -> list[RowGroup] | None:
         """Raises if no wait could bring them."""
-        ledger = self._ledger
-        missing = count - len(ledger.started)
-        if missing > len(ledger.waiting):
-            left = len(ledger.started) + len(ledger.waiting)
+        queue = self._queue
+        missing = count - len(queue.started)
+        if missing > len(queue.waiting):
+            left = len(queue.started) + len(queue.waiting)
             raise RlxError(f"A batch of {count} groups was asked for, but {left} are left. Submit more rows.")
-        if missing > ledger.allowance:
+        if missing > queue.allowance:
             raise RlxError(
-                f"A batch of {count} groups was asked for, but rollout.staleness={ledger.staleness} allows "
-                f"only {len(ledger.started) + ledger.allowance} more at version {ledger.version}. Call "
+                f"A batch of {count} groups was asked for, but rollout.staleness={queue.staleness} allows "
+                f"only {len(queue.started) + queue.allowance} more at version {queue.version}. Call "
                 "update_weights() after each rollout.tasks groups."
             )
-        return ledger.take(count)
+        return queue.take(count)
 
 
-def _batch(groups: list[Group]) -> Batch:
+def _batch(groups: list[RowGroup]) -> Batch:
     return Batch(episode for group in groups for episode in group.episodes or [])
 
 
@@ -245,6 +258,6 @@ def _share_gpus(gpus: Sequence[int] | None, workers: int, each: int) -> list[lis
         not visible or len(gpus) >= each, "gpus", list(gpus), f"at least {each}, by engine.tensor_parallel"
     )
     return [
-        [gpus[(worker * each + part) % len(gpus)] for part in range(each)] if gpus else []
+        [gpus[(worker * each + index) % len(gpus)] for index in range(each)] if gpus else []
         for worker in range(workers)
     ]

@@ -1,75 +1,43 @@
-"""From settings and rows to groups, and from their samples to graded episodes."""
+"""From a caller's rows to requests for groups, and from their trajectories to graded episodes."""
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from hydra.core.global_hydra import GlobalHydra
-
-from rlx.config.compose import compose
 from rlx.config.schema import Config
-from rlx.controller.batch import NO_VERSION, Episode
-from rlx.controller.crew import Sampled
-from rlx.controller.ledger import Group
+from rlx.config.team import LONE
+from rlx.controller.batch import NO_VERSION, Episode, Turn
+from rlx.controller.pool import Sampled
+from rlx.controller.staleness import RowGroup
 from rlx.data.columns import BadRow, brief
 from rlx.data.convert import Converter
-from rlx.errors import RlxError, require
+from rlx.errors import RlxError
 from rlx.models.prompts import encode_prompt
-from rlx.models.tokenizer import decode, load_tokenizer
-from rlx.rewards.grader import Attempt, Grader, check_grader_errors
+from rlx.models.tokenizer import Tokenizer
+from rlx.rewards.grader import Grader, check_grader_errors
 from rlx.rewards.preflight import check_fields
 from rlx.rewards.sources import absolute, read_sources
+from rlx.rollout.episodes import with_episodes
+from rlx.rollout.generation import GroupRequest
+from rlx.rollout.grading import grade_actions, grade_last_replies
+from rlx.rollout.scheduler import check_episode_errors
 from rlx.seeds import derive_seed
-from rlx.trajectory import Grade
+from rlx.trajectory import Trajectory
+from rlx.tree import Node, episode_grade, episodes_of
 
 Rows = Iterable[Mapping[str, Any]]
 
 
-def read_settings(overrides: Sequence[str]) -> Config:
-    require(not isinstance(overrides, str), "settings", overrides, "a list of KEY=VALUE texts")
-    chooses_dataset = any(item.startswith(("dataset=", "experiment=")) for item in overrides)
-    # The caller may be a Hydra app itself, and there can be only one.
-    shared = GlobalHydra.instance()
-    theirs, shared.hydra = shared.hydra, None
-    try:
-        cfg = compose([*([] if chooses_dataset else ["dataset=custom"]), *overrides])
-    finally:
-        GlobalHydra.instance().hydra = theirs
-    for key in ("model", "reward", "decoding"):
-        getattr(cfg, key).check(key)
-    cfg.decoding.check_family(cfg.model.family)
-    for name, least in (("tasks", 1), ("group_size", 1), ("concurrency", 1), ("staleness", 0)):
-        value = getattr(cfg.rollout, name)
-        require(value >= least, f"rollout.{name}", value, f"at least {least}")
-    for key, asked in {
-        "A team": any(cfg.team.agents.values()),
-        "rollout.turns": cfg.rollout.turns > 1,
-        "reward=process": cfg.reward.process.enabled,
-        "model.special_tokens or model.from_autoregressive": cfg.model.adapts,
-    }.items():
-        if asked:
-            raise RlxError(
-                f"{key} needs a launched run. The controller samples one turn of one model as it is."
-            )
-    return cfg
-
-
-class Episodes:
-    def __init__(self, cfg: Config, model: Path, first_version: int) -> None:
-        self._cfg = cfg
-        self._tokenizer = load_tokenizer(model)
-        self._converter = Converter(cfg.dataset, "dataset")
-        reward = absolute(cfg.reward)
-        self.grader = Grader(reward, read_sources(reward))
+class RowReader:
+    def __init__(self, cfg: Config, tokenizer: Tokenizer, first_version: int) -> None:
+        self._cfg, self._tokenizer = cfg, tokenizer
+        self._converter = Converter(cfg.dataset, "dataset", cfg.needs_questions)
         # With the version, so that a resumed loop does not repeat the random numbers of its beginning.
         self._seed = derive_seed(cfg.seed, cfg.decoding.seed, first_version)
         self._rows_read = 0
-        # A worker's share may be too small to tell a broken reward from bad luck.
-        self._recent: deque[Grade] = deque(maxlen=cfg.rollout.tasks * cfg.rollout.group_size)
 
-    def groups(self, rows: Rows, streamed: bool) -> list[Group]:
+    def groups(self, rows: Rows, streamed: bool) -> list[RowGroup]:
         groups = []
         for index, row in enumerate(rows):
             try:
@@ -78,43 +46,12 @@ class Episodes:
                 raise RlxError(f"Row {index} of those given: {cause}") from cause
         tasks = [group.task for group in groups]
         fields = {name for name in ("answer", "tests") if all(getattr(t, name) is not None for t in tasks)}
-        check_fields(self._cfg.reward, {task.kind for task in tasks}, fields)
+        if self._cfg.environment.uses_reward:
+            check_fields(self._cfg.reward, {task.kind for task in tasks}, fields)
         self._rows_read += len(groups)
         return groups
 
-    def grade(self, groups: list[Group], sampled: Sampled) -> list[list[Episode]]:
-        owners = [group for group in groups for _ in group.seeds]
-        attempts = [
-            Attempt(
-                task=group.task,
-                prompt=self._tokenizer.decode(group.prompt_ids),
-                text=decode(self._tokenizer, completion),
-                prompt_ids=group.prompt_ids,
-                completion_ids=completion.tokens,
-                truncated=completion.stop_reason == "length",
-            )
-            for group, (completion, _) in zip(owners, sampled, strict=True)
-        ]
-        grades = self.grader.grade(attempts)
-        check_grader_errors([*self._recent, *grades], self._cfg.reward)
-        self._recent += grades
-        episodes = [
-            Episode(
-                task_id=str(attempt.task.id),
-                prompt_ids=list(attempt.prompt_ids),
-                completion=completion,
-                text=attempt.text,
-                versions=[NO_VERSION] * len(attempt.prompt_ids) + versions,
-                reward=math.nan if grade.verdict == "grader_error" else grade.reward,
-                correct=grade.correct,
-                verdict=grade.verdict,
-            )
-            for attempt, (completion, versions), grade in zip(attempts, sampled, grades, strict=True)
-        ]
-        size = self._cfg.rollout.group_size
-        return [episodes[start : start + size] for start in range(0, len(episodes), size)]
-
-    def _group(self, row: Mapping[str, Any], position: int, streamed: bool) -> Group:
+    def _group(self, row: Mapping[str, Any], position: int, streamed: bool) -> RowGroup:
         if not isinstance(row, Mapping):
             raise BadRow(f"it is {brief(row)}. Give a list of rows, each a dict from column names to values.")
         task, model = self._converter.read(dict(row), position).task, self._cfg.model
@@ -123,5 +60,73 @@ class Episodes:
             raise BadRow(
                 f"its prompt has {len(prompt)} tokens. Leave it out, or raise model.max_prompt_tokens."
             )
-        seeds = [derive_seed(self._seed, position, sample) for sample in range(self._cfg.rollout.group_size)]
-        return Group(task, prompt, seeds, streamed)
+        samples = range(self._cfg.rollout.group_size)
+        # Derived twice, so that a seed draws what it did in earlier releases.
+        seeds = [derive_seed(derive_seed(self._seed, position, sample), 0) for sample in samples]
+        node = Node(dataset=None, task=position, variant=None)
+        request = GroupRequest(node=node, task_id=str(task.id), prompt_ids=prompt, seeds=seeds)
+        if self._cfg.environment.enabled:
+            request = with_episodes(request, task, self._seed)
+        return RowGroup(task, request, streamed)
+
+
+class EpisodeGrader:
+    def __init__(self, cfg: Config) -> None:
+        self._reward = absolute(cfg.reward)
+        self._grader = Grader(self._reward, read_sources(self._reward), stop_on_timeouts=True)
+        self._environment = cfg.environment
+        # A worker's share may be too small to tell a broken reward or environment from bad luck.
+        self._recent: deque[Trajectory] = deque(maxlen=cfg.rollout.tasks * cfg.rollout.group_size)
+
+    def grade(self, groups: list[RowGroup], sampled: Sampled) -> list[list[Episode]]:
+        tasks = {group.request.node.task_key: group.task for group in groups}
+        by_group = [episodes_of(turns) for turns in sampled]
+        episodes = [episode for group in by_group for episode in group]
+        epoch = 1 + max((version for episode in episodes for version in episode[-1].versions), default=0)
+        if not self._environment.enabled:
+            grade_actions(episodes, tasks, [LONE], self._grader, epoch)
+        elif self._environment.grade_last_reply:
+            played = [episode for episode in episodes if episode[-1].ending != "error"]
+            grade_last_replies(played, tasks, self._grader, epoch)
+        ends = [*self._recent, *(episode[-1] for episode in episodes)]
+        check_episode_errors(
+            [each for each in ends if each.ending == "error"], len(ends), self._reward.max_error_share
+        )
+        check_grader_errors(
+            [each.grade for each in ends if each.grade and each.ending != "error"], self._reward
+        )
+        self._recent += ends[len(self._recent) :]
+        return [list(map(_episode, group)) for group in by_group]
+
+    def close(self) -> None:
+        self._grader.close()
+
+
+def _episode(turns: list[Trajectory]) -> Episode:
+    last, grade = turns[-1], episode_grade(turns)
+    versions: list[int] = []
+    for item in turns:
+        versions += [NO_VERSION] * (len(item.prompt_ids) - len(versions)) + item.versions
+    return Episode(
+        task_id=last.task_id,
+        prompt_ids=list(last.prompt_ids),
+        completion=last.completion,
+        text=last.text,
+        turns=[
+            Turn(
+                prompt_ids=list(item.prompt_ids),
+                completion=item.completion,
+                text=item.text,
+                reward=item.grade.reward,
+                observation=item.feedback,
+            )
+            for item in turns
+            if item.grade
+        ],
+        versions=versions,
+        reward=math.nan if grade.verdict == "grader_error" else grade.reward,
+        correct=grade.correct,
+        verdict=grade.verdict,
+        ending=last.ending,
+        components=grade.components,
+    )

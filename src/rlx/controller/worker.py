@@ -3,106 +3,94 @@
 import os
 import sys
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
+from rlx.environments.pool import EnvironmentPool
 from rlx.errors import RlxError
+from rlx.models.tokenizer import Tokenizer
+from rlx.plugins import Sources
+from rlx.rewards.config import SandboxConfig
+from rlx.rollout.episodes import EpisodeRules
+from rlx.rollout.generation import sample_groups
+from rlx.rollout.scheduler import play_groups
 from rlx.sampling.decoding import Decoding
-from rlx.seeds import derive_seed
 from rlx.serving.config import EngineConfig
 from rlx.serving.sampler import open_sampler
-from rlx.trajectory import Completion
+from rlx.trajectory import Trajectory
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class WorkerSettings:
+    tokenizer: Tokenizer
     engine: EngineConfig
     dtype: str
-    max_prompt_tokens: int
+    # The most tokens of a prompt with its completion.
+    longest: int
     decoding: Decoding
     concurrency: int
     # Whether new weights cut a generation short, or wait for its end.
     interrupt: bool
+    # With an environment: how its episodes go, and the text of its files.
+    episodes: EpisodeRules | None
+    sources: Sources
+    sandbox: SandboxConfig
 
 
-@dataclass
-class _Sequence:
-    prompt: list[int]
-    seed: int
-    completion: Completion = field(default_factory=lambda: Completion(tokens=[]))
-    versions: list[int] = field(default_factory=list)
+class RolloutWorker:
+    """Tokens are stamped here, where the weights change, so that no update can race a stamp."""
 
-    def extend(self, more: Completion, version: int) -> None:
-        old, steps = self.completion, max(self.completion.step_map, default=0)
-        self.completion = Completion(
-            tokens=old.tokens + more.tokens,
-            logprobs=old.logprobs + more.logprobs,
-            step_map=old.step_map + [steps + step for step in more.step_map],
-            stop_reason=more.stop_reason,
-            tail_tokens=more.tail_tokens,
-            tail_step_map=[steps + step for step in more.tail_step_map],
-        )
-        self.versions += [version] * len(more.tokens)
-
-    def next_seed(self) -> int:
-        """A continuation must not use its beginning's random numbers again."""
-        return derive_seed(self.seed, len(self.versions))
-
-
-class Worker:
-    def __init__(self, link: Connection, setup: Setup, weights: Path, version: int, gpus: list[int]) -> None:
-        self._link, self._setup, self._version = link, setup, version
+    def __init__(
+        self, link: Connection, settings: WorkerSettings, weights: Path, version: int, gpus: list[int]
+    ) -> None:
+        self._link, self._settings, self.version = link, settings, version
         if gpus:
             import torch
 
             torch.cuda.set_device(gpus[0])
-        longest = setup.max_prompt_tokens + setup.decoding.max_new_tokens
-        self._sampler = open_sampler(weights, setup.engine, setup.dtype, max_tokens=longest, gpus=gpus)
+        self._sampler = open_sampler(
+            weights, settings.engine, settings.dtype, max_tokens=settings.longest, gpus=gpus
+        )
+        if settings.episodes:
+            self._environments = EnvironmentPool(settings.episodes.cfg, settings.sources, settings.sandbox)
         link.send({"version": version})
 
-    def obey(self) -> None:
-        message = self._link.recv()
-        if "weights" in message:
-            self._sampler.load(message["weights"])
-            self._version = message["version"]
-            self._link.send({"version": self._version})
-        else:
-            sequences = [_Sequence(*pair) for pair in zip(message["prompts"], message["seeds"], strict=True)]
-            self._sample(sequences)
-            self._link.send({"sampled": [(item.completion, item.versions) for item in sequences]})
+    def handle_message(self) -> None:
+        match self._link.recv():
+            case {"weights": weights, "version": version}:
+                self._sampler.load(weights)
+                self.version = version
+                self._link.send({"version": version})
+            case {"requests": requests}:
+                self._link.send({"sampled": self._sample(requests)})
+            case unknown:
+                raise ValueError(f"A rollout worker takes no message like {unknown!r}.")
 
-    def _sample(self, sequences: list[_Sequence]) -> None:
-        """Tokens are stamped here, where the weights change, so that no update can race a stamp."""
-        setup, limit = self._setup, self._setup.decoding.max_new_tokens
-        while True:
-            pieces = self._sampler.generate(
-                [item.prompt + item.completion.tokens for item in sequences],
-                setup.decoding,
-                seeds=[item.next_seed() for item in sequences],
-                concurrency=setup.concurrency,
-                budgets=[limit - len(item.versions) for item in sequences],
-                # Only new weights are sent to a busy worker.
-                interrupted=lambda: setup.interrupt and self._link.poll(),
+    def _sample(self, requests: list[Any]) -> list[list[Trajectory]]:
+        own, sampler = self._settings, self._sampler
+        if own.episodes:
+            return play_groups(
+                requests, own.episodes, self._environments, sampler, weights=self, concurrency=own.concurrency
             )
-            for item, piece in zip(sequences, pieces, strict=True):
-                item.extend(piece, self._version)
-            sequences = [
-                item
-                for item in sequences
-                if item.completion.stop_reason == "length" and len(item.versions) < limit
-            ]
-            if not sequences:
-                return
-            assert self._link.poll(), "the sampler left a completion unfinished"
-            self.obey()
+        return sample_groups(
+            requests, sampler, own.tokenizer, own.decoding, weights=self, concurrency=own.concurrency
+        )
+
+    def update_is_waiting(self) -> bool:
+        # Only new weights are sent to a busy worker.
+        return self._settings.interrupt and self._link.poll()
+
+    def apply_update(self) -> None:
+        self.handle_message()
 
 
 def serve(link: Connection) -> None:
     try:
-        worker = Worker(link, **link.recv())
+        worker = RolloutWorker(link, **link.recv())
         while True:
-            worker.obey()
+            worker.handle_message()
     except (EOFError, ConnectionError):
         return
     except RlxError as error:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from gzip import GzipFile
+from io import BufferedReader
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,8 +26,8 @@ def arrow_rows(path: Path, limit: RowLimit) -> Iterator[tuple[str, Row]]:
     count = 0
     with ExitStack() as stack:
         file: Any = stack.enter_context(open_bytes(path))
-        if isinstance(file, GzipFile):
-            # Parquet is read from its end, which a gzip stream cannot do quickly.
+        if not isinstance(file, BufferedReader):
+            # Parquet is read from its end, which a compressed stream cannot do quickly.
             unzipped = stack.enter_context(tempfile.TemporaryFile())
             shutil.copyfileobj(file, unzipped)
             file = unzipped

@@ -1,25 +1,43 @@
-"""Reading one cell as text, a structure, chat messages or an answer."""
+"""Reading one cell as text, a number or a structure."""
 
 import ast
 import json
 import re
 import warnings
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
-from rlx.data.columns import BadRow, brief, is_blank, plain_name
 from rlx.data.records import TypedFloat
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "model"), "assistant"),
-}
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
-_MARKED_ANSWER = re.compile(r"(?:^|\s)####[ \t]*([^\s#].*)\Z")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]+))")
-_BRACE = re.compile(r"\\.|[{}]")
+# A list or object of texts or of further objects. An interval or a set of numbers does not look so.
+_NESTED_AS_TEXT = re.compile(r"""\s*(\[\s*["'{\]]|\{\s*["'])""")
+
+
+class BadRow(Exception):
+    """A row makes no task. The message is the cause and its remedy; the catcher adds the place."""
+
+
+def brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+@lru_cache(maxsize=1024)
+def plain_name(column: str) -> str:
+    """`Task ID`, `task-id` and `taskId` are all `task_id`."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column.strip().lstrip("\ufeff#").strip())
+    return re.sub(r"[\s_-]+", "_", words).lower()
+
+
+def is_blank(value: object) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value or value == [] or value == {}
+
+
+def is_scalar(value: object) -> bool:
+    return isinstance(value, str | int | float)
 
 
 def as_typed(value: object, column: str) -> str:
@@ -36,6 +54,21 @@ def as_typed(value: object, column: str) -> str:
         # Not 1e-07, which LaTeX would read with Euler's number.
         return format(Decimal(repr(value)), "f")
     raise BadRow(f"its {column!r} must be text or a number, not {brief(value)}.")
+
+
+def as_flag(value: object, column: str) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "yes", "1", "false", "no", "0"):
+        raise BadRow(f"its {column!r} must be true or false, not {brief(value)}.")
+    return text in ("true", "yes", "1")
+
+
+def as_number(value: Any) -> float:
+    """NaN unless it is one."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return float("nan")
 
 
 def parse_python(source: str) -> ast.Module:
@@ -58,6 +91,16 @@ def structure(value: Any, column: str) -> Any:
         return _python_literal(value.strip(), column)
 
 
+def structure_if_any(value: Any) -> Any:
+    """Likewise, for a cell that may as well be text that begins with a bracket."""
+    if not (isinstance(value, str) and _NESTED_AS_TEXT.match(value)):
+        return value
+    try:
+        return structure(value, "")
+    except BadRow:
+        return value
+
+
 def _python_literal(text: str, column: str) -> Any:
     # NumPy prints arrays without commas, and Python would silently join their strings into one.
     if re.search(r"""(?<!\\)['"]\n ['"]|(?<!\\)' 'assert\b""", text):
@@ -75,60 +118,9 @@ def lower_keys(item: dict[Any, Any]) -> dict[str, Any]:
     return {plain_name(str(key)): value for key, value in item.items()}
 
 
-def chat_turns(value: Any, column: str) -> list[dict[str, str]] | None:
-    """The cell's messages, or None if it is a plain question."""
-    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
-        value = structure(value, column)
-    return [_turn(item, column) for item in value] if isinstance(value, list) else None
-
-
-def _turn(item: Any, column: str) -> dict[str, str]:
-    item = structure(item, column)
-    fields = lower_keys(item) if isinstance(item, dict) else {}
-    role = _ROLES.get(str(fields.get("role") or fields.get("from")).strip().lower())
-    content = fields.get("content", fields.get("value"))
-    if role is None or content is None:
-        raise BadRow(
-            f"each message in {column!r} needs a content and a role (system, user or assistant), "
-            f"unlike {brief(item)}."
-        )
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise BadRow(f"a message in {column!r} holds something other than text: {brief(content)}.")
-        content = "".join(part["text"] for part in content)
-    return {"role": role, "content": as_typed(content, column)}
-
-
-def final_answer(worked: str) -> str | None:
-    """What a worked solution marks as its answer: the last line's `#### 18`, or the last box."""
-    if marked := _MARKED_ANSWER.search(worked.rstrip()[-1000:]):
-        answer = marked[1]
-        return answer.replace(",", "") if _THOUSANDS.fullmatch(answer) else answer
-    boxes = list(_BOX.finditer(worked))
-    if not boxes:
-        return None
-    if boxes[-1][1]:
-        return boxes[-1][1]
-    depth = 1
-    for brace in _BRACE.finditer(worked, boxes[-1].end()):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            answer = worked[boxes[-1].end() : brace.start()]
-            return None if is_blank(answer) else answer.strip()
-    return None
-
-
-def is_bare(text: str) -> bool:
-    """Whether `text` could be an answer by itself. A run of words is taken for an explanation."""
-    return not re.search(r"\n|\b[^\W\d]{2,} +[^\W\d]{2}", text.strip())
-
-
-def boxed_solution(worked: str, answer: str) -> str:
-    """`worked` ending as the maths prompt asks, without GSM8K's calculator notes and `####` line."""
-    worked = worked.strip()
-    if _MARKED_ANSWER.search(worked[-1000:]):
-        worked = re.sub(r"<<[^<>]*=[^<>]*>>", "", worked.rpartition("####")[0]).rstrip()
-    elif _BOX.search(worked):
-        return worked
-    ending = f"The answer is \\boxed{{{answer}}}."
-    return ending if worked in ("", answer) else f"{worked}\n{ending}"
+def require_characters(text: str, column: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = text[error.start]
+        raise BadRow(f"its {column!r} holds half of a character, {half!r}. Remove it.") from error

@@ -6,54 +6,103 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from rlx.data.cells import as_typed, lower_keys, parse_python, structure
-from rlx.data.columns import BadRow, Cells, brief, plain_name
+from rlx.data.cases import has_cases, joined, read_cases, require_pairs, stdio
+from rlx.data.cells import (
+    BadRow,
+    as_flag,
+    as_number,
+    as_typed,
+    brief,
+    lower_keys,
+    parse_python,
+    plain_name,
+    structure,
+    structure_if_any,
+)
+from rlx.data.columns import Cells
+from rlx.data.layouts import TEST_WRAPPERS
 from rlx.data.task import CodeTests
 
+# In a row without tests, these columns mean something else.
+CODE_PARTS = ("entry_point", "checker", "ignore_case", "time_limit", "setup", "starter_code")
+
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
+_TEST_SOURCE = re.compile(r"\Aassert .*\(|^def check\(candidate\)", re.MULTILINE)
+# How a test ends that names its own subject: check(add), or check(Solution().add).
+_CHECK_CALL = re.compile(r"^check\((\w+(?:\(\)\.\w+)?)\)\s*\Z", re.MULTILINE)
+
+
+def holds_tests(answer: Any) -> bool:
+    """Whether an answer's cell has tests in it, as verl's `ground_truth` does for code."""
+    value = _unwrapped(structure_if_any(answer))
+    first = value[0] if isinstance(value, list) and value else value
+    return bool(_TEST_SOURCE.search(first)) if isinstance(first, str) else has_cases(value)
 
 
 def read_tests(cells: Cells, question: str) -> CodeTests:
-    column = cells.names["tests"]
-    value = structure(cells.values["tests"], column)
+    tests = _read_form(cells, question)
+    return replace(
+        tests,
+        setup="\n".join(filter(None, [_typing_import(cells), _setup(cells), tests.setup])),
+        time_limit=_time_limit(cells),
+        checker=_checker(cells) if tests.inputs else "",
+        tolerance=_tolerance(cells),
+        ignore_case=(
+            as_flag(cells.values["ignore_case"], cells.names["ignore_case"])
+            if "ignore_case" in cells.values
+            else None
+        ),
+    )
+
+
+def _read_form(cells: Cells, question: str) -> CodeTests:
+    column, value = cells.names["tests"], cells.values["tests"]
     if plain_name(column) != "test_list" and "test_output" in cells.values:
-        tests = _stdio(_cases(cells, "tests"), _cases(cells, "test_output"), column)
-    elif plain_name(column) == "test_input":
+        inputs, outputs = _cases(cells, "tests"), _cases(cells, "test_output")
+        if isinstance(inputs, str) and isinstance(outputs, str):
+            inputs, outputs = [inputs], [outputs]
+        require_pairs(inputs, outputs, column)
+        return stdio(inputs, outputs, column)
+    if plain_name(column) == "test_input":
         raise BadRow(f"its {column!r} has no outputs beside it. Add them as `test_output`.")
-    elif isinstance(value, str):
-        tests = _from_source(value, cells, question)
-    elif isinstance(value, dict):
-        fields = lower_keys(value)
-        _refuse_calls(fields, column)
-        tests = _stdio(fields.get("inputs"), fields.get("outputs"), column)
-    elif isinstance(value, list) and value and all(isinstance(case, dict) for case in value):
-        cases = [lower_keys(case) for case in value]
-        for case in cases:
-            _refuse_calls(case, column)
-        tests = _stdio([case.get("input") for case in cases], [case.get("output") for case in cases], column)
-    elif isinstance(value, list) and value and all(isinstance(test, str) for test in value):
-        tests = CodeTests(asserts=[_checked(test.strip(), column) for test in value])
-    else:
-        raise BadRow(f"its {column!r} holds no asserts, check function or stdin cases: {brief(value)}.")
-    setup = "\n".join(filter(None, [_typing_import(cells), _setup(cells), tests.setup]))
-    return replace(tests, setup=setup, time_limit=_time_limit(cells))
+    several = len(cells.paths["tests"]) > 1
+    value = joined(value, column) if several else _unwrapped(structure(value, column))
+    items = value if isinstance(value, list) else [value]
+    if isinstance(value, str):
+        return _from_source(value, cells, question)
+    if items and all(isinstance(case, dict) for case in items):
+        return read_cases(value, cells.text("entry_point").strip(), column)
+    if items and all(isinstance(test, str) for test in items):
+        return CodeTests(asserts=[_checked(test.strip(), column) for test in items])
+    raise BadRow(f"its {column!r} holds no asserts, check function or stdin cases: {brief(value)}.")
 
 
-def shown_question(question: str, prefix: str, tests: CodeTests, cells: Cells, shown_tests: int) -> str:
+def _unwrapped(value: Any) -> Any:
+    # Parquet gives every row all the keys that any has, so some are null.
+    fields = {k: v for k, v in lower_keys(value).items() if v is not None} if isinstance(value, dict) else {}
+    inner = next((fields[name] for name in TEST_WRAPPERS if fields.get(name)), None)
+    return value if inner is None or has_cases(fields) else structure_if_any(inner)
+
+
+def shown_question(question: str, prefix: str, tests: CodeTests, starter: str, shown_tests: int) -> str:
     """The question, with whatever it takes to know the function's name and form."""
     if tests.starter:
-        return f"Complete the following Python function.\n\n{fenced(tests.starter)}"
-    if starter := cells.text("starter_code"):
+        return question.replace(
+            tests.starter, f"Complete the following Python function.\n\n{fenced(tests.starter)}"
+        )
+    if "".join(starter.split()) not in "".join(question.split()):
         question = f"{question.rstrip()}\n\nStart from this code:\n{fenced(starter)}"
     if tests.inputs:
         return question
-    name = tests.function
-    if name is None or re.search(rf"\b{re.escape(name)}[(`]", prefix + question):
+    owner, _, name = (tests.function or "").rpartition("().")
+    if not name or re.search(rf"\b{re.escape(name)}[(`]", prefix + question):
         return question
     # Showing every rewarded assert would let a lookup table pass.
     examples = [test for test in tests.asserts[:-1] if test.startswith("assert")][:shown_tests]
     if examples:
         return f"{question.rstrip()}\nYour code should pass tests such as:\n" + "\n".join(examples)
+    if owner:
+        return f"{question.rstrip()}\nWrite it as the method `{name}` of a class `{owner}`."
     return f"{question.rstrip()}\nName the function `{name}`."
 
 
@@ -61,9 +110,12 @@ def code_solution(solution: str, prefix: str, tests: CodeTests) -> str:
     solution = solution.replace("\r\n", "\n")
     if "```" in solution:
         return solution
-    if prefix:
-        return solution.rstrip() + "\n```" if prefix.count("```") % 2 else solution
-    return fenced(solution if _defines(solution, tests.entry_point) else tests.starter + solution)
+    if prefix.count("```") % 2:
+        return solution.rstrip() + "\n```"
+    if re.search(r"^\s*(def|class) ", prefix, re.MULTILINE):
+        return solution
+    whole = solution if _defines(solution, tests.entry_point) else tests.starter + solution
+    return "\n" * bool(prefix) + fenced(whole)
 
 
 def fenced(code: str) -> str:
@@ -78,7 +130,10 @@ def _defines(source: str, function: str) -> bool:
 def _from_source(source: str, cells: Cells, question: str) -> CodeTests:
     column = cells.names["tests"]
     body = parse_python(source).body
+    called = _CHECK_CALL.search(source)
     entry_point = cells.text("entry_point").strip()
+    if called and not entry_point and re.search(r"^def check\(candidate\)", source, re.MULTILINE):
+        entry_point = called[1]
     if _defines(source, "check") and entry_point:
         _require_assert(source, column)
         is_starter = _defines(question, entry_point) and _is_python(question)
@@ -120,13 +175,6 @@ def _require_assert(test: str, column: str) -> None:
         raise BadRow(f"a test in {column!r} asserts nothing: {brief(test)}. Write it as an assert statement.")
 
 
-def _refuse_calls(fields: dict[str, Any], column: str) -> None:
-    if fields.get("fn_name") or "func" in str(fields.get("type") or fields.get("testtype")):
-        raise BadRow(
-            f"its {column!r} holds a function's arguments, not standard input. Write them as asserts."
-        )
-
-
 def _cases(cells: Cells, part: str) -> Any:
     cell = cells.values[part]
     cases = structure(cell, cells.names[part])
@@ -136,19 +184,6 @@ def _cases(cells: Cells, part: str) -> Any:
             "Write a list with each case in quotes."
         )
     return cases
-
-
-def _stdio(inputs: Any, outputs: Any, column: str) -> CodeTests:
-    if isinstance(inputs, str) and isinstance(outputs, str):
-        inputs, outputs = [inputs], [outputs]
-    if not (isinstance(inputs, list) and isinstance(outputs, list) and inputs):
-        raise BadRow(f"its {column!r} needs a list of inputs and a list of outputs, neither empty.")
-    if len(inputs) != len(outputs):
-        raise BadRow(f"its tests have {len(inputs)} inputs but {len(outputs)} outputs. Make them pairs.")
-    return CodeTests(
-        inputs=[as_typed(text, column) for text in inputs],
-        outputs=[as_typed(text, column) for text in outputs],
-    )
 
 
 def _setup(cells: Cells) -> str:
@@ -168,12 +203,35 @@ def _typing_import(cells: Cells) -> str:
 def _time_limit(cells: Cells) -> float | None:
     if "time_limit" not in cells.values:
         return None
-    value = cells.values["time_limit"]
-    problem = f"its {cells.names['time_limit']!r} must be a number of seconds above 0, not {brief(value)}."
-    try:
-        seconds = float(value)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise BadRow(problem) from error
+    value = structure_if_any(cells.values["time_limit"])
+    seconds = as_number(value)
+    if isinstance(value, dict):
+        seconds = as_number(value.get("seconds") or 0) + as_number(value.get("nanos") or 0) / 1e9
+        # CodeContests writes no time at all where it knows no limit.
+        if not seconds:
+            return None
     if not 0 < seconds < math.inf:
-        raise BadRow(problem)
+        raise BadRow(
+            f"its {cells.names['time_limit']!r} must be a number of seconds above 0, not {brief(value)}."
+        )
     return seconds
+
+
+def _tolerance(cells: Cells) -> float | None:
+    if "tolerance" not in cells.values:
+        return None
+    value = cells.values["tolerance"]
+    if not 0 <= as_number(value) < math.inf:
+        raise BadRow(f"its {cells.names['tolerance']!r} must be a number from 0, not {brief(value)}.")
+    return as_number(value)
+
+
+def _checker(cells: Cells) -> str:
+    source = cells.text("checker")
+    # The name of one of testlib's checkers is valid Python too.
+    if source and not ("(" in source and _is_python(source)):
+        raise BadRow(
+            f"its {cells.names['checker']!r} must be a Python program, not {brief(source)}. Rewrite it, or "
+            "compare outputs as they are by setting the dataset's columns.checker=\"''\"."
+        )
+    return source

@@ -1,20 +1,28 @@
 """A row as a task. One recogniser serves the named datasets and the user's own."""
 
+import json
+import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
-from rlx.data.cells import as_typed, boxed_solution, chat_turns, final_answer, is_bare
-from rlx.data.code_tasks import code_solution, read_tests, shown_question
-from rlx.data.columns import USUAL_NAMES, BadRow, Cells, Columns, brief, is_blank, plain_name
+from rlx.data.answers import boxed_solution, final_answer, is_bare, marked_answer, solutions, typed_answers
+from rlx.data.cells import BadRow, as_number, as_typed, is_scalar, structure_if_any
+from rlx.data.choices import AnswerKey, Choices, read_choices
+from rlx.data.code_tasks import CODE_PARTS, code_solution, holds_tests, read_tests, shown_question
+from rlx.data.columns import Cells, Columns
 from rlx.data.config import DatasetConfig
-from rlx.data.layout import usual_split
-from rlx.data.pairs import Pair, Turns, read_pair
-from rlx.data.records import Row
-from rlx.data.task import CodeTests, Kind, Task
+from rlx.data.conversation import Conversation, read_conversation, with_context
+from rlx.data.gym import gym_puzzle
+from rlx.data.layouts import OPEN_ANSWER_COLUMNS
+from rlx.data.own_prompt import OwnPrompt
+from rlx.data.pairs import Pair, read_pair
+from rlx.data.puzzles import read_puzzle
+from rlx.data.records import GarbledRow, Row
+from rlx.data.splits import usual_split
+from rlx.data.task import GYM, PUZZLES, CodeTests, Kind, Task
 
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,18})(\.0)?")
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
 
 
 @dataclass(frozen=True)
@@ -22,95 +30,139 @@ class Reading:
     """A task, and what else its row says."""
 
     task: Task
-    # What the user turns ask, before any tests are shown with it. Equal questions are one question.
+    # What the user turns ask, before any tests or prompt are added. Equal questions are one question.
     question: str
     # The column that gave each part of the task.
     columns: dict[str, str]
+    # The row's columns that were read.
+    used: set[str]
     # The split that the row puts itself in, if any.
     split: str | None
 
 
+@dataclass
+class _Reference:
+    """What a completion is compared with."""
+
+    solution: str | None = None
+    # The answer, and then its other spellings.
+    answers: list[str] = field(default_factory=list)
+
+
 class Converter:
-    def __init__(self, cfg: DatasetConfig, key: str) -> None:
+    def __init__(self, cfg: DatasetConfig, key: str, needs_question: bool = True) -> None:
         self._cfg = cfg
         self._key = key
-        self._columns = Columns(cfg.columns, key)
+        self._columns = Columns(cfg, key, needs_question)
+        self._answer_key = AnswerKey(cfg.choice_answers, key)
+        self._prompt = None if cfg.prompt is None else OwnPrompt(cfg, key)
 
     def read(self, row: Row, position: int) -> Reading:
+        if isinstance(row, GarbledRow):
+            raise BadRow(row.fault)
         cells = self._columns.cells(row)
+        if self._cfg.kind in (*PUZZLES, GYM):
+            return self._puzzle(cells, row, position)
         pair = read_pair(cells, self._key)
-        messages, reply = self._conversation(cells, row) if pair is None else self._before(pair, cells, row)
-        question = "\n".join(turn["content"] for turn in messages if turn["role"] == "user")
-        prefix = cells.text("prefix")
-        solution = reply
-        if "solution" in cells.values:
-            solution = as_typed(cells.values["solution"], cells.names["solution"])
-        answer = None
-        if tests := self._tests(cells, messages[-1]["content"], row):
-            last = messages[-1]
-            last["content"] = shown_question(last["content"], prefix, tests, cells, self._cfg.shown_tests)
-            solution = solution and code_solution(solution, prefix, tests)
-        elif self._columns.reads("answer") and self._cfg.kind not in ("code", "function", "stdio"):
-            answer, solution = self._answer(cells, solution, row)
-        kind = self._kind(tests, answer)
-        if kind == "math" and solution and answer:
-            solution = boxed_solution(solution, answer)
+        chat = self._conversation(cells, row, pair)
+        tests = self._tests(cells, chat.question, row)
+        cells.forget(*(("choices",) if tests else CODE_PARTS))
+        choices = read_choices(cells, self._key)
+        own_columns = self._prompt.columns(row) if self._prompt else set()
+        question = self._complete(chat, cells, choices, own_columns)
+        if tests and chat.turns:
+            shown = 0 if own_columns & cells.columns("tests") else self._cfg.shown_tests
+            starter = "" if own_columns & cells.columns("starter_code") else cells.text("starter_code")
+            chat.question = shown_question(chat.question, chat.prefix, tests, starter, shown)
+        if self._prompt:
+            texts = dict.fromkeys(cells.columns("choices"), str(choices)) if choices else {}
+            turns = self._prompt.turns(row, chat.turns, texts if len(texts) == 1 else {})
+            chat.replace(turns, cells, self._prompt.key)
+            question = question or chat.asked
+        elif not chat.turns:
+            # The environment asks, and only the whole row tells one of its problems from another.
+            chat.turns = [{"role": "user", "content": ""}]
+            question = json.dumps(row, sort_keys=True, default=str)
+
+        reference = self._reference(cells, chat, tests, choices, row)
+        answer = next(iter(reference.answers), None)
         task = Task(
             id=_id(cells, position),
-            kind=kind,
-            messages=messages,
-            prefix=prefix,
+            kind=self._kind(tests, answer),
+            messages=chat.turns,
+            prefix=chat.prefix,
             answer=answer,
+            spellings=reference.answers[1:],
+            choices=choices.texts if choices else [],
+            tolerance=None if tests else _tolerance(cells),
             tests=tests,
-            solution=solution,
+            solution=reference.solution,
             chosen=pair.chosen if pair else None,
             rejected=pair.rejected if pair else None,
             row=row,
+            question_column=min(cells.columns("question"), default=""),
+            own_prompt=self._prompt is not None,
         )
-        return Reading(task, question, cells.names, self._split(cells, task.id))
+        used = cells.columns(*cells.names) | own_columns
+        return Reading(task, question, cells.names, used, self._split(cells, task.id))
 
-    def _before(self, pair: Pair, cells: Cells, row: Row) -> tuple[Turns, str | None]:
-        """The turns that a pair replies to."""
-        _require_characters(pair.chosen, cells.names["chosen"])
-        _require_characters(pair.rejected, cells.names["rejected"])
-        if not pair.prompt:
-            return self._conversation(cells, row)
-        earlier = chat_turns(cells.values.get("question"), cells.names.get("question", "")) or []
-        cells.names["question"], cells.values["question"] = cells.names["chosen"], pair.prompt_after(earlier)
-        return self._conversation(cells, row)
+    def _puzzle(self, cells: Cells, row: Row, position: int) -> Reading:
+        puzzle = gym_puzzle(row) if self._cfg.kind == GYM else read_puzzle(self._cfg, self._key, cells, row)
+        chat = Conversation([{"role": "user", "content": puzzle.question}])
+        if self._prompt:
+            chat.replace(self._prompt.turns(row, chat.turns, {}), cells, self._prompt.key)
+        task = Task(
+            id=_id(cells, position),
+            kind=cast(Kind, self._cfg.kind),
+            messages=chat.turns,
+            prefix=chat.prefix,
+            answer=puzzle.answer,
+            givens=puzzle.givens,
+            solution=puzzle.solution.removeprefix(chat.prefix) or None,
+            row=row,
+            own_prompt=self._prompt is not None,
+        )
+        return Reading(
+            task, puzzle.key, cells.names, cells.columns(*cells.names), self._split(cells, task.id)
+        )
 
-    def _conversation(self, cells: Cells, row: Row) -> tuple[Turns, str | None]:
-        """The turns that the model is given, and the reply that followed them in the row."""
-        if "question" not in cells.names:
-            raise BadRow(
-                f"it has no question column. Its columns are {', '.join(row)}; the usual names are "
-                f"{', '.join(USUAL_NAMES['question'])}. Set {self._key}.columns.question=NAME."
-            )
-        column = cells.names["question"]
-        if "question" not in cells.values:
-            raise BadRow(f"its {column!r} is empty. Fill in the question or remove the row.")
-        messages = chat_turns(cells.values["question"], column)
-        if messages is None:
-            question = as_typed(cells.values["question"], column)
-            if plain_name(column) != "instruction":
-                cells.names.pop("input", None)
-            elif "input" in cells.values:
-                question += "\n\n" + as_typed(cells.values["input"], cells.names["input"])
-            messages = [{"role": "user", "content": question}]
-        if "system" in cells.values and messages and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": cells.text("system")})
-        # Left in the prompt, the reply would give the answer away.
-        reply = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
-        if not messages or messages[-1]["role"] != "user" or is_blank(messages[-1]["content"]):
-            raise BadRow(f"its {column!r} must end with a user's question, or that and one reply.")
-        for turn in messages:
-            _require_characters(turn["content"], column)
-        return messages, None if is_blank(reply) else reply
+    def _conversation(self, cells: Cells, row: Row, pair: Pair | None) -> Conversation:
+        try:
+            return read_conversation(cells, row, pair, self._key)
+        except BadRow:
+            has_to_ask = self._columns.needs_question or "question" in cells.names
+            if self._prompt.needs_question if self._prompt else has_to_ask:
+                raise
+        # The user's prompt or environment makes the question from other columns.
+        cells.forget("question")
+        return Conversation([], prefix=cells.text("prefix"))
+
+    def _complete(self, chat: Conversation, cells: Cells, choices: Choices | None, own: set[str]) -> str:
+        """Add the context and the options, unless the user's prompt does. Returns all that is asked."""
+        if not chat.turns:
+            return ""
+        bare, chosen = chat.question, "context" in self._columns.chosen
+        listed = "" if choices is None or choices.are_in(chat.asked) else f"\n{choices}"
+        with_all = with_context(chat, cells, chosen)
+        chat.question = with_all + listed
+        asked = chat.asked
+        chat.question = bare if own & cells.columns("context") else with_all
+        chat.question += "" if own & cells.columns("choices") else listed
+        return asked
 
     def _tests(self, cells: Cells, question: str, row: Row) -> CodeTests | None:
         kind = self._cfg.kind
         if kind in ("math", "text") or not self._columns.reads("tests"):
             return None
+        may_move = "tests" not in cells.values and "answer" not in self._columns.chosen
+        if may_move and holds_tests(cells.values.get("answer")):
+            cells.move("answer", "tests")
+            try:
+                return read_tests(cells, question)
+            except BadRow as cause:
+                raise BadRow(
+                    f"{cause} If only your own reward reads it, set {self._key}.kind=text."
+                ) from cause
         if "tests" in cells.values:
             try:
                 return read_tests(cells, question)
@@ -123,36 +175,54 @@ class Converter:
             return None
         raise self._missing("tests", cells, row)
 
-    def _answer(self, cells: Cells, solution: str | None, row: Row) -> tuple[str | None, str | None]:
+    def _reference(
+        self, cells: Cells, chat: Conversation, tests: CodeTests | None, choices: Choices | None, row: Row
+    ) -> _Reference:
+        worked = solutions(cells) or ([chat.reply] if chat.reply else [])
+        reference = _Reference(worked[0] if worked else None)
+        if (
+            not tests
+            and self._columns.reads("answer")
+            and self._cfg.kind not in ("code", "function", "stdio")
+        ):
+            reference = self._answer(cells, worked, choices, row)
+        if solution := reference.solution:
+            solution = solution.removeprefix(chat.prefix) if not tests else solution
+            if tests:
+                solution = code_solution(solution, chat.prefix, tests)
+            elif reference.answers and self._cfg.kind != "text":
+                boxed = boxed_solution(solution, reference.answers[0])
+                # After a prefix, the space that a solution begins with is part of the text.
+                solution = solution[: len(solution) - len(solution.lstrip())] * bool(chat.prefix) + boxed
+            reference.solution = solution
+        return reference
+
+    def _answer(self, cells: Cells, worked: list[str], choices: Choices | None, row: Row) -> _Reference:
         """The answer and the worked solution, either of which may be found inside the other."""
         verbatim = self._cfg.kind == "text"
+        solution, value = worked[0] if worked else None, cells.values.get("answer")
+        column = cells.names.get("answer") or cells.names.get("solution") or cells.names.get("question", "")
+        if column in OPEN_ANSWER_COLUMNS and not _is_readable(value):
+            cells.forget("answer")
+        answers: list[str] = []
+        if choices and "answer" in cells.values and not (isinstance(value, str) and marked_answer(value)):
+            value = structure_if_any(value)
+            return _Reference(solution, [self._answer_key.letters(value, choices, column)])
         if "answer" in cells.values:
-            typed = self._typed_answer(cells)
-            # The last box of `\boxed{1}, \boxed{2}` is only half of the answer.
-            is_list = typed.count("\\boxed") > 1 and is_bare(typed)
-            marked = None if verbatim or is_list else final_answer(typed)
-            return (typed, solution) if marked is None else (marked, solution or typed)
-        if solution and "answer" not in cells.names:
-            marked = None if verbatim else final_answer(solution)
-            if marked or verbatim or is_bare(solution):
-                return marked or solution.strip(), solution
-        if "answer" in cells.names or self._cfg.kind == "math":
+            typed = typed_answers(cells, self._key)
+            marked = [None if verbatim else marked_answer(text) for text in typed]
+            answers = [found or text for found, text in zip(marked, typed, strict=True)]
+            solution = solution or (typed[0] if marked[0] else None)
+        elif solution and "answer" not in cells.names:
+            # Several bare answers are spellings of one. Several worked solutions may well disagree.
+            alike = worked if all(map(is_bare, worked)) and not verbatim else worked[:1]
+            if verbatim or final_answer(solution) or is_bare(solution):
+                answers = [(None if verbatim else final_answer(text)) or text.strip() for text in alike]
+        if not answers and ("answer" in cells.names or self._cfg.kind == "math"):
             raise self._missing("answer", cells, row)
-        return None, solution
-
-    def _typed_answer(self, cells: Cells) -> str:
-        value, column = cells.values["answer"], cells.names["answer"]
-        if isinstance(value, list) and len(value) == 1:
-            [value] = value
-        if isinstance(value, list | dict) or is_blank(value):
-            raise BadRow(
-                f"its {column!r} must be one text or number, not {brief(value)}. If only your own reward "
-                f"reads it, set {self._key}.columns.answer=\"''\"."
-            )
-        typed = as_typed(value, column).strip()
-        if _SPREADSHEET_ERROR.fullmatch(typed):
-            raise BadRow(f"its {column!r} is the spreadsheet error {typed}. Type the answer in.")
-        return typed
+        if choices and answers:
+            answers = [self._answer_key.letters(answers[0], choices, column)]
+        return _Reference(solution, list(dict.fromkeys(answers)))
 
     def _missing(self, part: str, cells: Cells, row: Row) -> BadRow:
         setting = f"{self._key}.columns.{part}"
@@ -192,9 +262,14 @@ def _id(cells: Cells, position: int) -> str | int:
     return as_typed(value, cells.names["id"]).strip()
 
 
-def _require_characters(text: str, column: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        half = text[error.start]
-        raise BadRow(f"its {column!r} holds half of a character, {half!r}. Remove it.") from error
+def _is_readable(answer: object) -> bool:
+    return not isinstance(answer, dict) and (not isinstance(answer, list) or all(map(is_scalar, answer)))
+
+
+def _tolerance(cells: Cells) -> float | None:
+    """A column of that name may hold anything in a file that is not about numbers."""
+    tolerance = as_number(cells.values.get("tolerance"))
+    if 0 <= tolerance < math.inf:
+        return tolerance
+    cells.forget("tolerance")
+    return None

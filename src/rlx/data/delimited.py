@@ -6,8 +6,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from rlx.data.columns import USUAL_NAMES, Columns, brief
+from rlx.data.cells import brief
+from rlx.data.columns import Columns
 from rlx.data.config import DatasetConfig
+from rlx.data.layouts import USUAL_NAMES
 from rlx.data.limits import RowLimit
 from rlx.data.records import Row
 from rlx.data.text import Text
@@ -89,7 +91,7 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The first line that names a question column and another part of a task, or else only the former."""
     by_suffix = "\t" if ".tsv" in text.path.name.lower() else ","
-    sure, unsure = [], []
+    sure, unsure, firsts = [], [], []
     for delimiter in dict.fromkeys(cfg.delimiter or by_suffix + _DELIMITERS):
         widest = 0
         for index, line in enumerate(top):
@@ -102,7 +104,12 @@ def _find_header(
             # Below a line as wide as itself, it may be a row that happens to say `text` or `problem`.
             elif "question" in parts and (widest < filled or widest == 1):
                 unsure.append((index, delimiter, cells))
+            if filled and not widest:
+                firsts.append((index, delimiter, cells))
             widest = max(widest, filled)
+    if not (sure or unsure or columns.needs_question):
+        # An environment's columns may have any names.
+        unsure = sorted(firsts, key=lambda found: -len(found[2]))[:1]
     if not (sure or unsure):
         first = next(line.strip() for line in top if line.strip())
         wanted = columns.chosen.get("question") or ", ".join(USUAL_NAMES["question"])

@@ -1,15 +1,18 @@
 """The rows of one data file, in whichever format it is."""
 
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from rlx.data.columns import Columns, is_blank
+from rlx.data.cells import is_blank
+from rlx.data.columns import Columns
 from rlx.data.config import DatasetConfig
 from rlx.data.delimited import delimited_rows
 from rlx.data.limits import RowLimit
-from rlx.data.records import Row, json_objects
+from rlx.data.records import GarbledRow, Row, json_objects
 from rlx.data.text import open_bytes, open_text
+from rlx.errors import RlxError
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 DELIMITED_SUFFIXES = (".csv", ".tsv")
@@ -23,19 +26,24 @@ Rows = Iterator[tuple[str, Row]]
 
 
 def format_suffix(name: str) -> str:
-    return Path(name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|bz2|xz|zstd?|lz4|zip)$", "", name.lower())).suffix
 
 
-def read_rows(path: Path, cfg: DatasetConfig, key: str) -> Rows:
+def is_data_file(name: str) -> bool:
+    known = format_suffix(name) in (*JSON_SUFFIXES, *DELIMITED_SUFFIXES, *ARROW_SUFFIXES)
+    return known and Path(name).name != "state.json"
+
+
+def read_rows(path: Path, cfg: DatasetConfig, key: str, needs_question: bool = True) -> Rows:
     """The file's rows that are not empty. Its content decides the format, and its name only breaks ties."""
-    for place, row in _all_rows(path, cfg, key):
+    for place, row in _all_rows(path, cfg, key, needs_question):
         if not all(map(is_blank, row.values())):
             yield place, row
 
 
-def _all_rows(path: Path, cfg: DatasetConfig, key: str) -> Rows:
+def _all_rows(path: Path, cfg: DatasetConfig, key: str, needs_question: bool) -> Rows:
     limit = RowLimit(cfg.max_row_mb, f"{key}.max_row_mb")
-    columns = Columns(cfg.columns, key)
+    columns = Columns(cfg, key, needs_question)
     with open_bytes(path) as file:
         is_arrow = file.read(8).startswith(_ARROW_MAGIC)
     if is_arrow:
@@ -62,6 +70,8 @@ def _unwrapped(objects: Rows, path: Path, columns: Columns) -> Rows:
     rows = _table_within(first[0][1], columns) if len(first) == 1 else None
     if rows is None:
         return chain(first, objects)
+    if isinstance(document := first[0][1], GarbledRow):
+        raise RlxError(f"{path}: {document.fault}")
     return ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

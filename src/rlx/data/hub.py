@@ -1,53 +1,90 @@
-"""A dataset repository on the Hugging Face hub, pinned to one commit."""
+"""A dataset on the Hugging Face hub, pinned to one commit, or its cached copy if there is no network."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import os
 from pathlib import Path
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, errors, hf_hub_download
+from datasets.exceptions import DatasetNotFoundError
+from datasets.packaged_modules.cache.cache import Cache
+from huggingface_hub import cached_assets_path, errors, hf_hub_download
 
+from rlx.data.config import DatasetConfig
+from rlx.data.repository import builder_for, card_configs, checked, saved_files, unreadable
+from rlx.data.splits import Splits
 from rlx.errors import RlxError
 
-_TIMEOUT_S = 10
 
+class HubDataset:
+    commit: str
+    files: Splits
 
-class HubRepository:
-    def __init__(self, repo_id: str, revision: str | None, key: str) -> None:
-        self._repo_id = repo_id
-        self._revision = revision
-        self._key = key
-        with self._explained():
-            info = HfApi().dataset_info(repo_id, revision=revision, timeout=_TIMEOUT_S)
-        assert info.sha is not None, "the hub always names the commit"
-        self.commit = info.sha
-        self.names = [sibling.rfilename for sibling in info.siblings or []]
+    def __init__(self, cfg: DatasetConfig, key: str) -> None:
+        assert cfg.path is not None
+        self._cfg, self._key, self._id = cfg, key, cfg.path
+        self.is_cached = False
+        # `datasets` caches only what it has converted whole, which would make 7 of a CSV file's 007. So we
+        # fetch the files of the splits in use, and note its answer for a launch without the hub.
+        name = quote(f"{cfg.path}@{cfg.revision}:{cfg.subset}", safe="")
+        self._note = cached_assets_path("rlx", "datasets") / f"{name}.json"
+        try:
+            self._resolve()
+        except RlxError:
+            raise
+        except DatasetNotFoundError as error:
+            raise RlxError(
+                f"{key}.path={cfg.path} is not a local path, and the hub refuses it: {error} Check it and "
+                f"{key}.revision, and run `hf auth login` if it is private or gated. To read a local copy, "
+                f"set {key}.path=FILE."
+            ) from error
+        # It lets through the errors of its HTTP client, YAML and Arrow, besides its own.
+        except Exception as error:
+            if not self._recall():
+                raise unreadable(error, cfg, key) from error
 
     def fetch(self, name: str) -> Path:
-        """The file's copy in the hub's cache, downloaded if need be."""
-        with self._explained():
-            return Path(hf_hub_download(self._repo_id, name, repo_type="dataset", revision=self.commit))
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        key = self._key
-        subject = f"{key}.path={self._repo_id}"
-        local = f"To read a local copy, set {key}.path=FILE."
+        """The file's copy in the cache, downloaded if need be."""
+        if Path(name).is_absolute():
+            return Path(name)
         try:
-            yield
-        except errors.RevisionNotFoundError as error:
-            raise RlxError(f"{subject} has no {key}.revision={self._revision} on the hub.") from error
-        except errors.GatedRepoError as error:
-            raise RlxError(
-                f"{subject} is gated: accept its terms on the hub and run `hf auth login`. {local}"
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            raise RlxError(
-                f"{subject} is neither a local path nor a dataset on the hub. Check the spelling, and run "
-                f"`hf auth login` if it is private. {local}"
-            ) from error
-        # The base of the client's errors, taken from here because its package differs between releases.
+            return self._download(name)
         except (errors.HTTPError, OSError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise RlxError(
-                f"{subject} is not a local path, and could not be fetched from the hub ({cause}). {local}"
+                f"{name} of {self._key}.path={self._id} could not be fetched from the hub ({cause}). "
+                f"To read a local copy, set {self._key}.path=FILE."
             ) from error
+
+    def _download(self, name: str) -> Path:
+        return Path(hf_hub_download(self._id, name, repo_type="dataset", revision=self.commit))
+
+    def _resolve(self) -> None:
+        revision = self._cfg.revision
+        builder = builder_for(self._id, self._cfg, revision=revision)
+        self.commit = builder.hash
+        if not isinstance(builder, Cache):
+            files = {
+                str(split): [url.partition(f"@{self.commit}/")[2] for url in urls]
+                for split, urls in builder.config.data_files.items()
+            }
+            try:
+                configs = card_configs(self._download("README.md"))
+            except errors.RemoteEntryNotFoundError:
+                configs = []
+            self.files = checked(files, configs, self._key)
+            partial = self._note.with_suffix(f".{os.getpid()}")
+            partial.write_text(json.dumps([self.commit, self.files]))
+            partial.replace(self._note)
+        elif not self._recall():
+            # It takes the latest copy, whatever revision was asked for.
+            if revision not in (None, "main") and not self.commit.startswith(str(revision)):
+                raise RlxError(
+                    f"The hub gave no {self._key}.revision={revision} of {self._id}, and the cache has "
+                    f"commit {self.commit}. Correct the revision, or set it to that."
+                )
+            self.files, self.is_cached = saved_files(builder.as_dataset()), True
+
+    def _recall(self) -> bool:
+        if self._note.exists():
+            (self.commit, self.files), self.is_cached = json.loads(self._note.read_text()), True
+        return self.is_cached

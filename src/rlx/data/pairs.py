@@ -4,12 +4,11 @@ import os
 import re
 from dataclasses import dataclass
 
-from rlx.data.cells import as_typed, chat_turns
-from rlx.data.columns import BadRow, Cells, is_blank
+from rlx.data.cells import BadRow, as_typed, is_blank
+from rlx.data.chats import Turns, chat_turns
+from rlx.data.columns import Cells
 
 _SIDES = ("chosen", "rejected")
-
-Turns = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,7 @@ class Pair:
 def read_pair(cells: Cells, key: str) -> Pair | None:
     """None unless the row has both columns, since either alone may mean something else."""
     if not all(side in cells.names for side in _SIDES):
-        for side in _SIDES:
-            cells.names.pop(side, None)
+        cells.forget(*_SIDES)
         return None
     try:
         (prompt, chosen), (other_prompt, rejected) = (_read_side(cells, side) for side in _SIDES)

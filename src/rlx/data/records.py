@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlx.data.escapes import REMEDY, find_single_backslash
 from rlx.data.limits import RowLimit, check_depth, too_deep
 from rlx.data.text import Text, open_text
 from rlx.errors import RlxError
@@ -24,6 +25,12 @@ class TypedFloat(float):
     """A number that remembers its spelling, so that the answer 1.50 does not become 1.5."""
 
     text: str
+
+
+class GarbledRow(dict[str, Any]):
+    """A row that is valid JSON, but not what its writer meant. Like other bad rows, it can be left out."""
+
+    fault: str
 
 
 def _parse_float(text: str) -> float:
@@ -49,7 +56,10 @@ _DECODER = json.JSONDecoder(parse_float=_parse_float, object_pairs_hook=_unique_
 def read_json_lines(path: str | Path) -> Iterator[tuple[int, Row]]:
     """Each object of a file, with the number of the line that it starts on, counted from 1."""
     with open_text(Path(path)) as text:
-        for line, _, row in json_objects(text, RowLimit()):
+        for line, place, row in json_objects(text, RowLimit()):
+            # A model may write anything after a tab or a line break, so only the surest signs count here.
+            if isinstance(row, GarbledRow) and re.match(r"(on line \d+, )?\\[bf]", row.fault):
+                raise RlxError(f"{place}: {row.fault}")
             yield line, row
 
 
@@ -119,6 +129,11 @@ class _Scanner:
         if end - self._start > self._limit.characters:
             raise self._limit.exceeded(place)
         check_depth(row, place)
+        if garbled := find_single_backslash(self._window, self._start, end):
+            at, fault = garbled
+            below = self._window.count("\n", self._start, at)
+            row = GarbledRow(row)
+            row.fault = f"on line {self.line + below}, {fault}" if below else fault
         self.advance(end - self._start)
         return row
 
@@ -133,9 +148,9 @@ class _Scanner:
         line = self.line + self._window.count("\n", self._start, error.pos)
         near = self._window[max(self._start, error.pos - 20) : error.pos + 20]
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        remedy = REMEDY if "escape" in cause else "Correct or remove it."
         raise RlxError(
-            f"{place}: the row is not valid JSON ({cause}, on line {line} near {near!r}). "
-            "Correct or remove it."
+            f"{place}: the row is not valid JSON ({cause}, on line {line} near {near!r}). {remedy}"
         ) from error
 
     def _read_more(self, size: int) -> bool:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from rlx.data.config import SplitChoice
-from rlx.data.loading import Reader
+from rlx.data.config import DatasetConfig, SplitChoice
+from rlx.data.loading import Dropped, Reader
 from rlx.data.source import Source
+from rlx.data.splits import usual_split
 from rlx.data.spool import Entry, Spool, open_spool
 from rlx.errors import RlxError
 
@@ -37,10 +38,23 @@ class Part:
                 yield entry
 
 
+@dataclass(frozen=True)
+class Selection:
+    parts: dict[Role, Part]
+    # Whether both roles have the same rows, since none were held out.
+    evaluated_whole: bool
+    # On how the source was read.
+    notes: list[str]
+    dropped: list[Dropped]
+    dropped_count: int
+
+
 @contextmanager
-def select(source: Source, roles: list[Role], folder: Path) -> Iterator[tuple[dict[Role, Part], list[str]]]:
-    """Read and check the source. Give its part for each role, and notes on how it was read."""
-    reader = Reader(source)
+def select(
+    source: Source, name: str | None, roles: list[Role], folder: Path, trains: bool
+) -> Iterator[Selection]:
+    """Read and check the source, and give its part for each role."""
+    reader = Reader(source, name)
     choices = {
         role: SplitChoice.parse(getattr(source.cfg, f"{role}_split"), f"{source.key}.{role}_split")
         for role in roles
@@ -60,9 +74,16 @@ def select(source: Source, roles: list[Role], folder: Path) -> Iterator[tuple[di
             sizes = ", ".join(f"{split} {count:,}" for split, count in spool.counts.items())
             notes.append(f"{source.label}: its rows fall into the splits {sizes}.")
         parts = {role: _part(source, spool, role, named.get(role), choices[role]) for role in roles}
-        if len(roles) == 2 and parts["train"].split == parts["eval"].split:
+        shared = len(roles) == 2 and parts["train"].split == parts["eval"].split
+        whole = shared and not (trains or _asks_to_divide(source.cfg, choices))
+        if shared and not whole:
             parts = _share(source, parts["train"], parts["eval"], choices)
-        yield parts, notes
+        yield Selection(parts, whole, notes, reader.dropped, reader.dropped_count)
+
+
+def _asks_to_divide(cfg: DatasetConfig, choices: dict[Role, SplitChoice]) -> bool:
+    sized = (cfg.held_out, cfg.max_held_out) != (DatasetConfig.held_out, DatasetConfig.max_held_out)
+    return cfg.always_hold_out or sized or any(choice.sliced for choice in choices.values())
 
 
 def _divides_itself(splits: Collection[str], choices: dict[Role, SplitChoice]) -> bool:
@@ -77,7 +98,14 @@ def _choose_splits(source: Source, choices: dict[Role, SplitChoice], available: 
         # With no split of its own, evaluation shares training's, and a source's only split serves anything.
         fallbacks = [*chosen.values(), *(available if len(available) == 1 else [])]
         candidates = [choice.name] if choice.name else [*_USUAL_SPLITS[role], *fallbacks]
-        split = next((name for name in candidates if name in available), None)
+        # `val` is `validation`, and `eval` is `test`, where there is none of the very name.
+        alike = (
+            each
+            for name in candidates
+            for each in sorted(available, key=lambda each: each != name)
+            if (usual_split(each) or each) == (usual_split(name) or name)
+        )
+        split = next(alike, None)
         if split is None:
             raise RlxError(
                 f"{source.label} has no split {candidates[0]!r}. "

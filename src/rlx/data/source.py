@@ -1,14 +1,17 @@
 """Where a dataset's rows come from: a file, a folder, the hub or the generator."""
 
 import hashlib
-import os
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rlx import plugins
 from rlx.data.config import DatasetConfig
-from rlx.data.files import Rows, read_rows
-from rlx.data.layout import UNNAMED, Splits, find_splits
+from rlx.data.files import Rows, is_data_file, read_rows
+from rlx.data.gym import gym_rows
+from rlx.data.puzzles import puzzle_rows
+from rlx.data.splits import UNNAMED, Splits
+from rlx.data.task import GYM
 from rlx.data.toy import toy_rows
 from rlx.errors import RlxError
 from rlx.hub import is_hub_id
@@ -27,6 +30,10 @@ class Source:
     fetch: Callable[[str], Path] = Path
     # Of a hub dataset.
     commit: str | None = None
+    # Whether the hub did not answer, so that the commit may not be its latest.
+    is_cached: bool = False
+    # Not where an environment may write the prompt.
+    needs_question: bool = True
 
     @property
     def splits(self) -> list[str]:
@@ -42,13 +49,17 @@ class Source:
         return self.cfg.path or self.cfg.name
 
     def rows(self, split: str) -> Rows:
+        if self.cfg.kind == GYM:
+            yield from gym_rows(self.cfg, self.key, split)
+            return
         if self.cfg.generated:
-            yield from toy_rows(self.cfg.toy, split)
+            cfg = self.cfg
+            yield from toy_rows(cfg.toy, split) if cfg.name == "toy" else puzzle_rows(cfg, split)
             return
         if not self.files[split]:
             raise RlxError(f"{self.key}.path={self.label} has no data files for its split {split!r}.")
         for name in self.files[split]:
-            yield from read_rows(self.fetch(name), self.cfg, self.key)
+            yield from read_rows(self.fetch(name), self.cfg, self.key, self.needs_question)
 
     def notes(self, splits: Collection[str]) -> list[str]:
         """Which of a folder's or repository's files `splits` came from."""
@@ -57,12 +68,18 @@ class Source:
         if not names or self.fetch is Path:
             return []
         more = f" and {len(names) - 4:,} more files" if len(names) > 4 else ""
-        return [f"{self.label}: read {', '.join(names[:4])}{more}."]
+        cached = f" The hub did not answer, so this is the cached commit {self.commit}." * self.is_cached
+        return [f"{self.label}: read {', '.join(names[:4])}{more}.{cached}"]
 
-    def digest(self) -> str | None:
-        """A hash of local data that does not depend on where it lies."""
-        if self.cfg.generated or self.commit:
-            return None
+    def digests(self) -> dict[str, str]:
+        """Hashes of local files that do not depend on where they lie, by the setting that names each."""
+        found = {} if self.cfg.generated or self.commit else {f"{self.key}.path": self._data_digest()}
+        if (prompt := self.cfg.prompt) and plugins.is_file(prompt):
+            key = f"{self.key}.prompt"
+            found[key] = plugins.digest(prompt, plugins.read(key, prompt))
+        return found
+
+    def _data_digest(self) -> str:
         digest = hashlib.sha256()
         for split in self.splits:
             digest.update(f"[{split}]".encode())
@@ -82,7 +99,10 @@ def open_source(cfg: DatasetConfig, key: str) -> Source:
         if path.is_file():
             return Source(cfg, key, {UNNAMED: [str(path)]})
         if path.is_dir():
-            return _repository(cfg, key, _files_under(path), path.joinpath)
+            # Deferred, so that a lone file does not wait for `datasets`.
+            from rlx.data.repository import folder_splits
+
+            return _with_data(Source(cfg, key, folder_splits(path, cfg, key), path.joinpath))
     except OSError as error:
         raise RlxError(f"Cannot read {key}.path={cfg.path}: {error.strerror}.") from error
     if not is_hub_id(cfg.path):
@@ -90,32 +110,17 @@ def open_source(cfg: DatasetConfig, key: str) -> Source:
             f"{key}.path={cfg.path} does not exist as a file or folder (looked for {path.absolute()}). "
             "Correct the path, or give a hub id as OWNER/NAME."
         )
-    # Deferred, so that local data does not wait for the hub's client.
-    from rlx.data.hub import HubRepository
+    from rlx.data.hub import HubDataset
 
-    hub = HubRepository(cfg.path, cfg.revision, key)
-    return _repository(cfg, key, hub.names, hub.fetch, hub.commit)
-
-
-def _files_under(folder: Path) -> list[str]:
-    def fail(error: OSError) -> None:
-        raise error
-
-    # `rglob` would silently pass over linked and unreadable folders.
-    names: list[str] = []
-    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        names += [Path(parent, name).relative_to(folder).as_posix() for name in files]
-    return names
+    hub = HubDataset(cfg, key)
+    return _with_data(Source(cfg, key, hub.files, hub.fetch, hub.commit, hub.is_cached))
 
 
-def _repository(
-    cfg: DatasetConfig, key: str, names: list[str], fetch: Callable[[str], Path], commit: str | None = None
-) -> Source:
-    files = find_splits(names, fetch, cfg.subset, key)
-    if not any(files.values()):
+def _with_data(source: Source) -> Source:
+    if not any(is_data_file(name) for names in source.files.values() for name in names):
+        key = source.key
         raise RlxError(
-            f"{key}.path={cfg.path} holds no JSON, CSV, TSV, Parquet or Arrow files. "
+            f"{key}.path={source.label} holds no JSON, CSV, TSV, Parquet or Arrow files. "
             f"Set {key}.path to a data file, or to a folder of them."
         )
-    return Source(cfg, key, files, fetch, commit)
+    return source

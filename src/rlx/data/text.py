@@ -1,12 +1,15 @@
 """Opening a text file whatever its compression, encoding and line ends."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from rlx.errors import RlxError
 
@@ -25,12 +28,16 @@ _ZERO_BYTES = {
     (False, True, False, True): "utf-16-le",
     (True, False, True, False): "utf-16-be",
 }
+_COMPRESSIONS: dict[bytes, tuple[str, Any]] = {
+    b"\x1f\x8b": ("gzip", gzip.open),
+    b"\xfd7zXZ": ("xz", lzma.open),
+    **{b"BZh%d1AY" % level: ("bzip2", bz2.open) for level in range(1, 10)},
+}
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or a spreadsheet workbook",
     b"\xd0\xcf\x11\xe0": "a spreadsheet workbook",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
+    b"\x04\x22\x4d\x18": "compressed with LZ4",
     b"version https://git-lfs": "a Git LFS pointer, not the data (run `git lfs pull`)",
 }
 
@@ -40,15 +47,17 @@ codecs.register_error("rlx-mark", lambda error: (_BAD_BYTE, error.end))
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-    """The file's content, unzipped if its first bytes say gzip."""
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """The file's content, decompressed if its first bytes say so."""
+    name, unzip = "", None
     try:
         with ExitStack() as stack:
             file = stack.enter_context(path.open("rb"))
-            zipped = file.peek(2).startswith(b"\x1f\x8b")
-            yield stack.enter_context(gzip.GzipFile(fileobj=file)) if zipped else file
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise RlxError(f"{path} is a damaged or incomplete gzip file ({error}). Copy it again.") from error
+            known = (each for magic, each in _COMPRESSIONS.items() if file.peek(8).startswith(magic))
+            name, unzip = next(known, ("", None))
+            yield stack.enter_context(unzip(file)) if unzip else file
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+        raise RlxError(f"{path} is a damaged or incomplete {name} file ({error}). Copy it again.") from error
     except OSError as error:
         raise RlxError(f"Cannot read {path}: {error.strerror or error}.") from error
 

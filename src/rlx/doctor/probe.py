@@ -1,9 +1,12 @@
 """The checks that run where the stages will: `python -m rlx.doctor.probe FOLDER CHECK...`."""
 
+import faulthandler
 import json
 import os
 import socket
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,8 +14,10 @@ from pathlib import Path
 from rlx.config.convert import build, read_yaml
 from rlx.config.schema import Config
 from rlx.doctor.finding import Finding, first_line
+from rlx.doctor.rehearsal import STEPS, Rehearsal
 from rlx.errors import RlxError
-from rlx.rewards.config import RUN_TESTS, RewardConfig
+from rlx.estimates.memory import may_run_code
+from rlx.rewards.config import RewardConfig
 
 # Starts each line of the job's output that is a finding.
 MARK = "rlx-finding "
@@ -78,15 +83,10 @@ def sandbox(cfg: Config, folder: Path) -> Finding:
         notes = preflight(RewardConfig(name="code", sandbox=cfg.reward.sandbox), {}, {"function"}, {"tests"})
     except RlxError as error:
         # Its message has the remedy.
-        if _may_run_code(cfg):
+        if may_run_code(cfg):
             return Finding("failed", "sandbox", "generated programs cannot be run", str(error))
         return Finding("warning", "sandbox", "it does not work, but these settings run no code", str(error))
     return Finding("ok", "sandbox", "\n".join(["a test program passes", *notes]))
-
-
-def _may_run_code(cfg: Config) -> bool:
-    rewards = {term.reward for term in cfg.reward.terms()}
-    return bool(rewards & set(RUN_TESTS)) or ("auto" in rewards and cfg.dataset.kind not in ("math", "text"))
 
 
 def submitting(cfg: Config, folder: Path) -> Finding:
@@ -116,11 +116,49 @@ CHECKS: dict[str, Callable[[Config, Path], Finding]] = {
 }
 
 
+def _say(name: str, finding: Finding) -> None:
+    # In one write, since all ranks share the log.
+    os.write(1, f"\n{MARK}{name} {json.dumps(asdict(finding))}\n".encode())
+
+
+def _rehearse(name: str, rehearsal: Rehearsal) -> None:
+    step = STEPS[name]
+
+    def fail(cause: str) -> None:
+        _say(name, Finding("failed", step.subject, f"on {socket.gethostname()}: {cause}", step.remedy))
+
+    def give_up() -> None:
+        faulthandler.dump_traceback()
+        fail(f"no answer in {step.seconds} s")
+        os._exit(1)
+
+    watchdog = threading.Timer(step.seconds, give_up)
+    watchdog.start()
+    try:
+        text = step.check(rehearsal)
+    except Exception as error:
+        # Each library has errors of its own, and every one of them is the finding.
+        traceback.print_exc()
+        fail(str(error) if isinstance(error, RlxError) else f"{type(error).__name__}: {first_line(error)}")
+        os._exit(1)
+    else:
+        if os.environ["RANK"] == "0":
+            _say(name, Finding("ok", step.subject, text))
+    finally:
+        watchdog.cancel()
+
+
 def main(folder: str, *names: str) -> None:
     cfg = build(read_yaml(Path(folder, "config.yaml")))
+    rehearsal = Rehearsal(cfg, Path(folder))
     for name in names:
-        print(f"\n{MARK}{name} {json.dumps(asdict(CHECKS[name](cfg, Path(folder))))}", flush=True)
+        if name in STEPS:
+            _rehearse(name, rehearsal)
+        elif os.environ.get("LOCAL_RANK", "0") == "0":
+            _say(name, CHECKS[name](cfg, Path(folder)))
 
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # Tearing down torch hangs if a peer has gone.
+    os._exit(0)

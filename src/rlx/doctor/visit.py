@@ -15,10 +15,13 @@ from rlx.config.schema import Config
 from rlx.config.sources import sources
 from rlx.doctor.finding import Finding
 from rlx.doctor.probe import MARK, PATHS
+from rlx.doctor.rehearsal import STEPS
 from rlx.hub import is_hub_id
 from rlx.launchers import slurm
 from rlx.launchers.local import place_here
-from rlx.launchers.sbatch import outside_any_job, sbatch_flags
+from rlx.launchers.ranks import rank_command
+from rlx.launchers.sbatch import job_kinds, outside_any_job, sbatch_flags, srun_arguments
+from rlx.launchers.setup import checked
 from rlx.runs.code import copy_code
 from rlx.runs.publish import appears
 from rlx.tracking.store import sqlite_file
@@ -27,6 +30,7 @@ log = logging.getLogger(__name__)
 
 QUEUE_PATIENCE_S = 300
 _JOB_MINUTES = 10
+_REHEARSAL_MINUTES = 20
 # A job's supervisor does these, outside any container.
 _OUTSIDE = ("submitting", "tracker")
 _LAST_LINES = 4
@@ -44,26 +48,33 @@ class Visit:
     def log(self) -> Path:
         return self.folder / f"{self.kind}.log"
 
+    @property
+    def rehearses(self) -> bool:
+        return not STEPS.keys().isdisjoint(self.checks)
+
     def script(self, in_job: bool) -> str:
         launcher = self.cfg.launcher
-        lines = [*(self.cfg.resources(self.kind).setup or [])] if in_job else []
+        lines = checked(self.cfg.resources(self.kind).setup or []) if in_job else []
         code = shlex.quote(str(self.folder / "code"))
         lines.append(f'export PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-        step = ["srun", "--ntasks=1", "--export=ALL"] if in_job else []
-        inside = [name for name in self.checks if name not in _OUTSIDE]
-        for python, names in (
-            ([*launcher.container, launcher.python or sys.executable], inside),
-            ([sys.executable], [name for name in self.checks if name in _OUTSIDE]),
-        ):
-            if names:
+        srun = ["srun", *srun_arguments(self.cfg.resources(self.kind))] if in_job else []
+        one_task = [*srun, "--nodes=1", "--ntasks=1"] if in_job else []
+        python, folder = [sys.executable, "-P", "-m"], str(self.folder)
+        if outside := [name for name in self.checks if name in _OUTSIDE]:
+            lines.append(shlex.join([*one_task, *python, "rlx.doctor.probe", folder, *outside]))
+        if inside := [name for name in self.checks if name not in _OUTSIDE]:
+            if self.rehearses:
+                lines.append(shlex.join([*srun, *python, "rlx.doctor.ranks", folder, self.kind, *inside]))
+            else:
                 lines.append(
-                    shlex.join([*step, *python, "-P", "-m", "rlx.doctor.probe", str(self.folder), *names])
+                    shlex.join([*one_task, *rank_command(launcher, "rlx.doctor.probe", folder, *inside)])
                 )
         return "\n".join(["#!/bin/bash", *lines, ""])
 
     def submit(self) -> str:
         asked = self.cfg.resources(self.kind)
-        small = replace(asked, nodes=1, timeout_min=min(asked.timeout_min or _JOB_MINUTES, _JOB_MINUTES))
+        nodes, minutes = (asked.nodes, _REHEARSAL_MINUTES) if self.rehearses else (1, _JOB_MINUTES)
+        small = replace(asked, nodes=nodes, timeout_min=min(asked.timeout_min or minutes, minutes))
         (script := self.log.with_suffix(".sh")).write_text(self.script(in_job=True))
         own = [f"--job-name=rlx-doctor-{self.kind}", f"--output={self.log}", "--export=ALL", "--parsable"]
         with outside_any_job():
@@ -71,9 +82,15 @@ class Visit:
 
     def findings(self) -> Iterator[Finding]:
         lines = self.log.read_text(errors="replace").splitlines()
-        said = dict(line.removeprefix(MARK).split(" ", 1) for line in lines if line.startswith(MARK))
-        yield from (Finding(**json.loads(text)) for text in said.values())
-        if missing := [name for name in self.checks if name not in said]:
+        said = [line.removeprefix(MARK).split(" ", 1) for line in lines if line.startswith(MARK)]
+        found = [(name, Finding(**json.loads(text))) for name, text in said]
+        failed = {name for name, finding in found if finding.level == "failed"}
+        yield from (finding for name, finding in found if finding.level != "ok" or name not in failed)
+        missing = [name for name in self.checks if name not in dict(found)]
+        if missing and failed & STEPS.keys():
+            subjects = ", ".join(STEPS[name].subject if name in STEPS else name for name in missing)
+            yield Finding("warning", "rehearsal", f"not tried, because of that failure: {subjects}")
+        elif missing:
             last = [line for line in lines if line.strip() and not line.startswith(MARK)][-_LAST_LINES:]
             text = "\n".join(
                 [f"the {self.kind} check ended before it had tried: {', '.join(missing)}", *last]
@@ -82,15 +99,25 @@ class Visit:
                 "Jobs must see this Python environment: install it on a shared file system, or correct "
                 "launcher.setup, launcher.python or launcher.container."
             )
+            # The ranks' own files and libraries were found.
+            if missing[0] in STEPS:
+                remedy = STEPS[missing[0]].remedy
             yield Finding("failed", "environment", text, remedy)
 
 
-def check_nodes(cfg: Config, launcher: str, folder: Path, refused: set[str]) -> Iterator[Finding]:
+def check_nodes(
+    cfg: Config, launcher: str, folder: Path, refused: set[str], rehearse: bool = False
+) -> Iterator[Finding]:
     """`folder` is empty, and where runs will be. No job is tried whose kind Slurm has `refused`."""
     copy_code(folder / "code")
     (folder / "config.yaml").write_text(to_yaml(cfg), encoding="utf-8")
     (folder / PATHS).write_text(json.dumps(_model_folders(cfg)))
-    visits = [Visit(cfg, folder, *each) for each in _checks(cfg, launcher).items() if each[0] not in refused]
+    checks = _checks(cfg, launcher)
+    if rehearse:
+        largest = "train" if "train" in job_kinds(cfg, launcher) else "sample"
+        kind = largest if launcher == "slurm" else launcher
+        checks = {kind: [*dict.fromkeys(name for names in checks.values() for name in names), *STEPS]}
+    visits = [Visit(cfg, folder, *each) for each in checks.items() if each[0] not in refused]
     if launcher != "local":
         yield from _in_jobs(visits)
         return
@@ -130,7 +157,7 @@ def _in_jobs(visits: list[Visit]) -> Iterator[Finding]:
         for visit in visits:
             jobs[visit.submit()] = visit
         if jobs:
-            log.info("Waiting for the short jobs %s. Ctrl-C cancels them.", ", ".join(jobs))
+            log.info("Waiting for the short job(s) %s. Ctrl-C cancels.", ", ".join(jobs))
         deadline = monotonic() + QUEUE_PATIENCE_S
         while jobs:
             sleep(2)
@@ -138,7 +165,7 @@ def _in_jobs(visits: list[Visit]) -> Iterator[Finding]:
             for job_id in [each for each in jobs if each not in queued]:
                 yield from _read_ended(job_id, jobs.pop(job_id))
             for job_id in [each for each in jobs if queued[each].state == "PENDING"]:
-                if monotonic() > deadline:
+                if monotonic() > deadline and not jobs[job_id].rehearses:
                     slurm.cancel([job_id])
                     visit = jobs.pop(job_id)
                     text = f"it did not start ({queued[job_id].reason}). Not tried: {', '.join(visit.checks)}"

@@ -8,10 +8,10 @@ from contextlib import suppress
 from rlx.errors import RlxError
 from rlx.launchers import slurm
 from rlx.runs.checkpoints import prune, publish_final
+from rlx.runs.evaluations import write_scores
 from rlx.runs.launch import Launch, Outcome
-from rlx.runs.metrics import score_records
 from rlx.runs.owner import Owner
-from rlx.runs.publish import AlreadyPublished, write_json
+from rlx.runs.publish import AlreadyPublished
 from rlx.tracking.tracker import Tracker
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ def complete(launch: Launch, tracker: Tracker | None = None) -> Outcome:
     try:
         with suppress(AlreadyPublished):
             publish_final(launch.run, launch.cfg, launch.graph)
-        write_json(launch.run.path / "scores.json", score_records(launch.run, launch.cfg, launch.graph))
+        write_scores(launch)
         prune(launch.run, launch.cfg, launch.graph)
     except (RlxError, OSError) as error:
         return conclude(launch, Outcome("failed", f"final/ could not be written. {error}"), tracker)
@@ -34,14 +34,19 @@ def complete(launch: Launch, tracker: Tracker | None = None) -> Outcome:
 
 def conclude(launch: Launch, outcome: Outcome, tracker: Tracker | None = None) -> Outcome:
     """Record the outcome, tell MLflow and empty the queue. Returns the outcome that was recorded first."""
-    decide(launch, outcome)
     # The monitor goes last: if this process is killed first, the monitor finishes the work.
-    _cancel_jobs(launch, monitors=False)
+    stop(launch, outcome)
     (tracker or Tracker(launch)).flush()
     _cancel_jobs(launch, monitors=True)
     with suppress(OSError):
         launch.closed.touch()
     return launch.outcome() or outcome
+
+
+def stop(launch: Launch, outcome: Outcome) -> None:
+    """Record the outcome and cancel the work. The monitor stays, and concludes unless the caller does."""
+    decide(launch, outcome)
+    _cancel_jobs(launch, monitors=False)
 
 
 def decide(launch: Launch, outcome: Outcome) -> None:
@@ -52,13 +57,19 @@ def decide(launch: Launch, outcome: Outcome) -> None:
         log.error("%s", error)
 
 
+def _uses_queue(launch: Launch) -> bool:
+    """The jobs of a launch that came along with a copied folder are the original's."""
+    return launch.launcher != "local" and not launch.inherited
+
+
 def _cancel_jobs(launch: Launch, monitors: bool) -> None:
-    if launch.launcher == "local":
+    if not _uses_queue(launch):
         return
     me = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
     try:
-        jobs = [job for job in slurm.queue(launch.token) if job.id.partition("_")[0] != me]
-        slurm.cancel(job.id for job in jobs if monitors or not job.name.startswith("monitor"))
+        with slurm.using(launch.cfg.launcher.cluster):
+            jobs = [job for job in slurm.queue(launch.token) if job.id.partition("_")[0] != me]
+            slurm.cancel(job.id for job in jobs if monitors or not job.name.startswith("monitor"))
     except slurm.SlurmError as error:
         # They see the outcome when they start, and leave at once.
         log.warning("Cannot cancel the other jobs from here: %s", error)
@@ -66,21 +77,25 @@ def _cancel_jobs(launch: Launch, monitors: bool) -> None:
 
 def clear_queue(launch: Launch, patience: float = 120) -> None:
     """Cancel the launch's jobs and wait until they have gone."""
+    if not _uses_queue(launch):
+        return
     deadline = time.monotonic() + patience
-    while launch.launcher != "local" and (jobs := slurm.queue(launch.token)):
-        if time.monotonic() > deadline:
-            raise RlxError(
-                f"Job {jobs[0].id} of {launch.run.path} is still {jobs[0].state}. Try again later."
-            )
-        slurm.cancel(job.id for job in jobs)
-        time.sleep(0.5)
+    with slurm.using(launch.cfg.launcher.cluster):
+        while jobs := slurm.queue(launch.token):
+            if time.monotonic() > deadline:
+                raise RlxError(
+                    f"Job {jobs[0].id} of {launch.run.path} is still {jobs[0].state}. Try again later."
+                )
+            slurm.cancel(job.id for job in jobs)
+            time.sleep(0.5)
 
 
 def jobs_of(launch: Launch) -> list[slurm.QueuedJob]:
-    if launch.launcher == "local" or launch.closed.exists():
+    if launch.closed.exists() or not _uses_queue(launch):
         return []
-    # By the launch's owner, so that a colleague sees the same status.
-    return slurm.queue(launch.token, user=launch.record["user"])
+    with slurm.using(launch.cfg.launcher.cluster):
+        # By the launch's owner, so that a colleague sees the same status.
+        return slurm.queue(launch.token, user=launch.record["user"])
 
 
 def is_active(launch: Launch, jobs: list[slurm.QueuedJob] | None = None) -> bool:
@@ -92,6 +107,8 @@ def is_active(launch: Launch, jobs: list[slurm.QueuedJob] | None = None) -> bool
 
 
 def _owner_alive(launch: Launch) -> bool:
+    if launch.inherited:
+        return False
     alive = Owner(**launch.record["owner"]).alive()
     if alive is not None:
         return alive

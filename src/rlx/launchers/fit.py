@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 
 from rlx.config.schema import Config
-from rlx.config.sources import JUDGE, REWARD_MODEL, VALUE, rival_role, sources
+from rlx.config.sources import JUDGE, REWARD_MODEL, TEACHER, VALUE, comparator_role, sources
 from rlx.data.table import DataSummary, TaskTable
 from rlx.errors import RlxError, require
+from rlx.estimates.sizes import model_sizes
 from rlx.launchers.local import place_here
 from rlx.models.checkpoint import read_checkpoint
 from rlx.models.source import PinnedModel
 from rlx.models.tokenizer import require_same_vocabulary
+from rlx.serving.config import stated_context
 from rlx.serving.judge import check_judge
 from rlx.serving.sampler import check_engine
+from rlx.training.config import sampler_logprobs_need
 
 # Tokens that name an agent, its prompt and its response to the reward model.
 _LABELS = 16
@@ -61,22 +65,37 @@ def check_models(cfg: Config, pinned: Mapping[str, PinnedModel]) -> None:
         )
         if own := folders.get(agent.name):
             checkpoint, prompt = read_checkpoint(own), agent.model.max_prompt_tokens
+            if cfg.environment.enabled and (context := stated_context(checkpoint.config)):
+                most, expected = cfg.environment.max_tokens, f"at most {context}, the model's context"
+                require(most <= context, "environment.max_tokens", most, expected)
             checkpoint.require_room(prompt, cfg.longest_sequence(agent) - prompt)
             if checkpoint.adapter and (rank := cfg.trainer.lora.rank):
                 expected = f"{checkpoint.adapter.rank}, the rank of the adapters in {own}, or null"
                 require(rank == checkpoint.adapter.rank, "trainer.lora.rank", rank, expected)
-        if rival := folders.get(rival_role(agent)):
-            agent.decoding.check_family(
-                read_checkpoint(rival).family, f"the comparator's {agent.key}decoding"
+        if comparator := folders.get(comparator_role(agent)):
+            read_checkpoint(comparator).family.check_decoding(
+                agent.decoding, f"the comparator's {agent.key}decoding"
             )
         if VALUE in folders and not found[agent.name].is_made and agent.name in folders:
             require_same_vocabulary(folders[agent.name], folders[VALUE])
+        if TEACHER in folders and not found[agent.name].is_made and agent.name in folders:
+            require_same_vocabulary(folders[agent.name], folders[TEACHER], "teacher")
+    if cfg.trainer.reuses_sampler_logprobs:
+        _check_dense(cfg, pinned)
     if cfg.uses_judge:
         check_judge(cfg.judge, folders.get(JUDGE))
     if cfg.trainer.method == "rlhf" and (
         reader := folders.get(REWARD_MODEL, folders.get(cfg.agents()[-1].name))
     ):
         _check_reward_model(cfg, reader)
+
+
+def _check_dense(cfg: Config, pinned: Mapping[str, PinnedModel]) -> None:
+    sizes = model_sizes(cfg, {key: asdict(model) for key, model in pinned.items()})
+    if sizes and any(sizes[agent.name].has_experts for agent in cfg.agents()):
+        raise sampler_logprobs_need(
+            "a dense model, since rounding can route a token to other experts in the sampler and the trainer"
+        )
 
 
 def _check_reward_model(cfg: Config, folder: Path) -> None:
@@ -111,6 +130,6 @@ def check_ranks(cfg: Config, launcher: str) -> None:
     # The sampling lane is the last ranks: some whole nodes, and part of another.
     counts = {per_node} if not samplers else {min(samplers, per_node), samplers % per_node}
     size = cfg.engine.tensor_parallel
-    if any(agent.model.family == "autoregressive" for agent in cfg.agents()):
+    if any(agent.model.family.runs_on_vllm for agent in cfg.agents()):
         expected = f"a divisor of the sampling ranks on each node ({' and '.join(map(str, counts - {0}))})"
         require(not any(count % size for count in counts), "engine.tensor_parallel", size, expected)

@@ -45,6 +45,9 @@ def run_here(launch: Launch, show: Callable[[], None]) -> Outcome:
     try:
         with Warnings() as warnings:
             outcome = supervise(launch, None, place_here(launch.cfg.launcher), None, tick)
+        if outcome and launch.cfg.launcher.container and warnings.received and not launch.outcome():
+            # The signal may have reached the container too, which does not survive it.
+            raise Unfinished
     except KeyboardInterrupt:
         conclude(launch, Outcome("cancelled", "by Ctrl-C"), tracker)
         raise

@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from rlx.config.launcher import JOB_KINDS, LauncherConfig, Resources
 from rlx.config.schema import Config
 from rlx.config.secrets import hide
 from rlx.launchers import slurm
+from rlx.launchers.setup import checked
 from rlx.plan import plan
 from rlx.runs.launch import Launch
 
@@ -35,6 +37,10 @@ def adopt_sbatch_variables(cfg: LauncherConfig) -> None:
         setattr(cfg, name, getattr(cfg, name) or os.environ.get(f"SBATCH_{name.upper()}"))
     if reservation := os.environ.get("SBATCH_RESERVATION"):
         cfg.additional_parameters.setdefault("reservation", reservation)
+    cluster = os.environ.get("SBATCH_CLUSTERS") or os.environ.get("SLURM_CLUSTERS")
+    # Several are named to see their queues together, and one run cannot span them.
+    if cluster and cluster != "all" and "," not in cluster and not cfg.cluster:
+        cfg.additional_parameters["clusters"] = cluster
 
 
 def sbatch_settings(resources: Resources) -> dict[str, Any]:
@@ -44,6 +50,13 @@ def sbatch_settings(resources: Resources) -> dict[str, Any]:
         given["mem_gb"] = f"{resources.mem_gb}GB"
     if not resources.gpus_per_node:
         given.pop("gpus_per_node", None)
+    options = {name.replace("_", "-"): name for name in resources.additional_parameters}
+    if (resources.tasks_per_node or 1) > 1 and (resources.gpus_per_task or "gpus-per-task" in options):
+        # Asked for by task, GPUs are also bound to tasks, and NCCL fails where a rank cannot see its peers'.
+        given.pop("gpus_per_task", None)
+        given.get("additional_parameters", {}).pop(options.get("gpus-per-task"), None)
+        counts = resources.gpus_by_type.items()
+        given["gpus_per_node"] = ",".join(f"{name}:{count}".lstrip(":") for name, count in counts)
     # Slurm's warning comes up to a minute early, which in a short job is at once. There the job's own
     # clock is the only warning.
     lead = warning_lead_s(resources)
@@ -65,6 +78,12 @@ def sbatch_flags(resources: Resources) -> list[str]:
     ]
 
 
+def srun_arguments(resources: Resources) -> list[str]:
+    # Slurm 22.05's srun does not inherit the job's CPUs per task.
+    cpus = [f"--cpus-per-task={resources.cpus_per_task}"] if resources.cpus_per_task else []
+    return ["--kill-on-bad-exit=1", "--export=ALL", *cpus]
+
+
 def job_kinds(cfg: Config, launcher: str) -> list[str]:
     """The kinds of job that a run submits."""
     used = {"allocation"} if launcher == "allocation" else {stage.job for stage in plan(cfg).stages}
@@ -84,17 +103,21 @@ def submit(
     name = f"{label}:{launch.run.name}:{launch.token}"
     settings = sbatch_settings(resources)
     code = shlex.quote(str(launch.path / "code"))
-    # Slurm 22.05's srun does not inherit the job's CPUs per task.
-    cpus = [f"--cpus-per-task={resources.cpus_per_task}"] if resources.cpus_per_task else []
+    snapshot = f'export PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+    report = ["env", f"PYTHONPATH={launch.path / 'code'}", sys.executable, "-P", "-m", "rlx.launchers.job"]
+    setup = checked(resources.setup or [], [*report, str(launch.run.path), str(launch.number)])
+    # Slurm warns every process of a job. Apptainer's die of SIGUSR2, but nothing minds SIGURG.
+    harmless = {"signal": f"URG@{settings['signal_delay_s']}"} if launch.cfg.launcher.container else {}
     settings |= {
         "job_name": name,
         "dependency": dependency or None,
         # Sites that enforce keys refuse submitit's own.
         "wckey": None,
         "stderr_to_stdout": True,
-        "srun_args": ["--kill-on-bad-exit=1", "--export=ALL", *cpus],
-        "setup": [*(resources.setup or []), f'export PYTHONPATH={code}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
+        "srun_args": srun_arguments(resources),
+        "setup": [*setup, snapshot],
         "additional_parameters": {"kill-on-invalid-dep": "yes", "export": "ALL"}
+        | harmless
         | ({} if {"no-requeue", "no_requeue"} & resources.additional_parameters.keys() else {"requeue": True})
         | resources.additional_parameters,
     }
@@ -115,7 +138,8 @@ def submit(
             log.warning("Slurm is busy; submitting again in %d s.", delay)
             time.sleep(delay)
             # A submission can succeed although its answer is lost.
-            slurm.cancel(job.id for job in slurm.queue(launch.token) if job.name == name)
+            with slurm.using(resources.cluster):
+                slurm.cancel(job.id for job in slurm.queue(launch.token) if job.name == name)
     raise AssertionError
 
 

@@ -1,28 +1,20 @@
 """Asks Slurm about jobs, and ends them. Needs no accounting database."""
 
-import getpass
 import logging
 import os
 import re
 import shutil
-import subprocess
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rlx.errors import RlxError
+from rlx.config.launcher import Resources
+from rlx.launchers.commands import RETRY_DELAYS_S as RETRY_DELAYS_S
+from rlx.launchers.commands import SlurmError, call, seconds, site_settings
+from rlx.launchers.commands import is_busy as is_busy
+from rlx.launchers.commands import using as using
+from rlx.launchers.policy import Policy
 
 log = logging.getLogger(__name__)
-
-_BUSY = re.compile(
-    "timed out|Unable to contact slurm controller|temporarily unavailable|Zero Bytes|Connection re|"
-    "in standby mode|Communication connection failure|Transport endpoint"
-)
-RETRY_DELAYS_S = (1, 2, 4, 8, 15, 30, 60)
-
-
-class SlurmError(RlxError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -44,28 +36,6 @@ def available() -> bool:
 
 def inside_job() -> bool:
     return "SLURM_JOB_ID" in os.environ
-
-
-def is_busy(message: str) -> bool:
-    return bool(_BUSY.search(message))
-
-
-def call(*command: str) -> str:
-    """Run a Slurm command, retrying while the controller is busy."""
-    # These would filter or reformat the answer.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
-    for delay in (*RETRY_DELAYS_S, None):
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, env=env, stdin=subprocess.DEVNULL)
-        except OSError as error:
-            raise SlurmError(f"{command[0]} cannot be run on this machine: {error.strerror}.") from error
-        if done.returncode == 0:
-            return done.stdout
-        if delay is None or not is_busy(done.stderr):
-            break
-        log.warning("Slurm is busy; trying %s again in %d s.", command[0], delay)
-        time.sleep(delay)
-    raise SlurmError(f"{command[0]} failed: {done.stderr.strip() or done.stdout.strip()}")
 
 
 def queue(token: str | None = None, user: int | None = None) -> list[QueuedJob]:
@@ -106,43 +76,28 @@ def seconds_left(job_id: str) -> int | None:
     return seconds(left.partition("\n")[0])
 
 
-def seconds(duration: str) -> int | None:
-    """Of a time such as 1-12:00:00. None for UNLIMITED and its like."""
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", duration)
-    if not match:
-        return None
-    days, hours, minutes, rest = (int(part or 0) for part in match.groups())
-    return ((days * 24 + hours) * 60 + minutes) * 60 + rest
-
-
 @dataclass(frozen=True)
 class Limits:
     array_size: int
-    # Jobs that this user may have in the queue.
+    # Jobs that this user may have in the queue, and how many of those places are free.
     queued: int
+    room: int
 
 
-def limits() -> Limits:
-    settings = dict(re.findall(r"^(\w+)\s*= (.*)$", call("scontrol", "show", "config"), re.MULTILINE))
-    sizes = [int(settings["MaxArraySize"]), *map(int, re.findall(r"max_array_tasks=(\d+)", str(settings)))]
-    # Ended jobs count towards MaxJobCount until Slurm forgets them.
-    counts = [int(settings["MaxJobCount"]) // 2]
-    if "slurmdbd" in settings.get("AccountingStorageType", ""):
-        counts += _submit_limits()
-    return Limits(max(1, min(sizes)), min(counts))
-
-
-def _submit_limits() -> list[int]:
-    """MaxSubmitJobs of the user's associations and of their default QOS."""
-    show = ("sacctmgr", "--noheader", "--parsable2", "show")
-    try:
-        rows = call(
-            *show, "associations", f"user={getpass.getuser()}", "format=MaxSubmit,DefaultQOS"
-        ).splitlines()
-        found, names = zip(*(row.split("|") for row in rows), strict=True) if rows else ((), ())
-        chosen = ",".join({name or "normal" for name in names or [""]})
-        found += tuple(call(*show, "qos", f"name={chosen}", "format=MaxSubmitPU").split())
-    except SlurmError as error:
-        log.warning("Cannot read this site's limits, so launcher.max_queued alone applies: %s", error)
-        return []
-    return [int(count) for count in found if count.isdigit()]
+def limits(requests: Sequence[Resources] = ()) -> Limits:
+    """What binds jobs that ask for these resources: the limits of other accounts and QOS do not."""
+    requests = requests or [Resources()]
+    with using(requests[0].cluster):
+        settings = site_settings()
+        sizes = [settings["MaxArraySize"], *re.findall(r"max_array_tasks=(\d+)", str(settings))]
+        mine = ("--all", "--array", "--noheader", "--user", str(os.getuid()))
+        jobs = [line.split("|") for line in call("squeue", *mine, "--format=%a|%q|%P").splitlines()]
+        # Ended jobs count towards MaxJobCount until Slurm forgets them.
+        room = int(settings["MaxJobCount"]) // 2 - len(jobs)
+        policy = Policy.read(settings)
+    for resources in requests:
+        for partition in policy.partitions_for(resources):
+            for limit in policy.limits(resources, partition):
+                if limit.resource == "queued":
+                    room = min(room, limit.amount - sum(limit.source.counts(*job) for job in jobs))
+    return Limits(max(1, min(map(int, sizes))), room + len(jobs), room)

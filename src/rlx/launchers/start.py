@@ -13,14 +13,17 @@ from rlx.launchers import slurm
 from rlx.launchers.ending import clear_queue, complete, decide
 from rlx.launchers.fit import sampling_lane
 from rlx.launchers.preflight import Request
-from rlx.launchers.sbatch import environment
+from rlx.launchers.sbatch import environment, job_kinds
 from rlx.launchers.window import extend
 from rlx.plan import Unit
 from rlx.runs.checkpoints import rewind
 from rlx.runs.code import describe_code
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
+from rlx.runs.mending import mend_reward
+from rlx.runs.models import keep_models
 from rlx.runs.publish import AlreadyPublished
+from rlx.runs.stopping import stop_if_stalled
 from rlx.tracking.store import create_store, store_uri
 from rlx.tracking.tracker import Tracker
 
@@ -59,6 +62,8 @@ def create_runs(requests: Sequence[Request], sweep: str) -> None:
                 _follow_moved_files(request)
                 if not request.last:
                     request.run.adopt()
+            if not request.finished:
+                keep_models(request.run)
         except AlreadyPublished as error:
             raise RlxError(
                 f"{request.run.path} is already active: another command has just made it."
@@ -73,7 +78,13 @@ def _follow_moved_files(request: Request) -> None:
     """The contents are the same, or it would be another run. A hub model stays at its first commit."""
     old, new = request.run.pins, request.pins
     models = {key: (new if key in old.digests else old).models[key] for key in old.models}
-    pins = replace(old, models=models, reward_sources=old.reward_sources | new.reward_sources)
+    pins = replace(
+        old,
+        models=models,
+        # What a reward imports is no part of the identity, so it may have been edited since.
+        reward_sources=new.reward_sources | old.reward_sources,
+        plugin_sources=old.plugin_sources | new.plugin_sources,
+    )
     if pins != old:
         request.run.repin(pins)
 
@@ -85,11 +96,14 @@ def begin(request: Request, **details: Any) -> Launch:
     details["lanes"] = sampling_lane(request.cfg, request.launcher) > 0
     launch = Launch.claim(request.run, request.last, request.cfg, launcher=request.launcher, **details)
     if request.last:
+        stop_if_stalled(request.run, launch.cfg, launch.graph)
         before, now = (each.record["code"]["digest"] for each in (request.last, launch))
         if before != now:
             log.info("%s continues with changed code (%s, before %s).", request.run.name, now, before)
         if launch.pending():
             rewind(request.run, launch.graph)
+    if request.mends_reward:
+        mend_reward(request.run, launch.graph, request.pins)
     return launch
 
 
@@ -113,8 +127,9 @@ def queue_budget(requests: Sequence[Request], site_limit: int | None = None) -> 
 def slurm_details(requests: Sequence[Request]) -> dict[str, int]:
     if not requests:
         return {}
-    limits = slurm.limits()
-    budget = queue_budget(requests, limits.queued - len(slurm.queue()))
+    asked = [each.cfg.resources(kind) for each in requests for kind in job_kinds(each.cfg, each.launcher)]
+    limits = slurm.limits(asked)
+    budget = queue_budget(requests, limits.room)
     return {"queue_budget": budget, "array_size": limits.array_size}
 
 

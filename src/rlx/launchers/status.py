@@ -50,10 +50,11 @@ def status(run: Run) -> Status:
         outcome = _vanished(launch, pending)
 
     left = {stage: list(units) for stage, units in groupby(pending, key=lambda unit: unit.stage)}
-    ids = {path: job for each in Launch.all(run)[:-1] for path, job in each.job_ids().items()}
+    earlier = [each for each in Launch.all(run)[:-1] if not each.inherited]
+    ids = {path: job for each in earlier for path, job in each.job_ids().items()}
     # An earlier launch's job matters only if it did the work.
     ids = {path: job for path, job in ids.items() if path != EVERYTHING and (run.path / path).exists()}
-    ids |= launch.job_ids()
+    ids |= {} if launch.inherited else launch.job_ids()
     queued = {job.id: job for job in jobs}
     in_hand = _in_hand(launch, list(left))
     stages = []
@@ -90,6 +91,8 @@ def _is_running(launch: Launch, is_next: bool, jobs: list[QueuedJob]) -> bool:
 
 
 def _vanished(launch: Launch, pending: list[Unit]) -> Outcome:
+    if launch.inherited and launch.run.copied_from:
+        return Outcome("cancelled", f"it was copied from {launch.run.copied_from['path']} before that ended")
     first = pending[0] if pending else None
     if launch.launcher == "local":
         cause, job_id = "The process that ran it was killed.", None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlx.errors import RlxError
+from rlx.launchers.hangs import HangDetector
 from rlx.launchers.ranks import WARNINGS, Placement, Rank
 from rlx.plan import Stage
 from rlx.runs.launch import Launch, Outcome
@@ -28,14 +29,23 @@ class Warnings:
     """While entered, collects the signals that warn of the end."""
 
     received: signal.Signals | None = None
+    numbers: tuple[signal.Signals, ...] = WARNINGS
 
     def __enter__(self) -> "Warnings":
-        self.before = {number: signal.signal(number, self._note) for number in WARNINGS}
+        self.before = {number: signal.signal(number, self._note) for number in self.numbers}
         return self
 
     def __exit__(self, *error: object) -> None:
         for number, handler in self.before.items():
             signal.signal(number, handler)
+
+    def may_have_killed(self, launch: Launch) -> bool:
+        """Whether the signal may be all that went wrong with a rank that has failed since.
+
+        After SIGTERM Slurm is ending the job. Apptainer undoes "ignore", so there the rank dies of SIGUSR2
+        too. That is as well: so does the mount of its image, and graded programs would then fail.
+        """
+        return self.received == signal.SIGTERM or bool(self.received and launch.cfg.launcher.container)
 
     def _note(self, number: int, frame: Any) -> None:
         # SIGTERM says that the end has been decided, which no later signal takes back.
@@ -76,6 +86,7 @@ def supervise(
                 return Outcome.failure(str(error), given, launch.log(job_id, number))
             stack.callback(ranks[-1].kill)
 
+        hangs = HangDetector(launch, job_id, ranks, place.world_size, lanes=not unit)
         warned, checked = False, time.monotonic()
         while True:
             statuses = [rank.process.poll() for rank in ranks]
@@ -94,6 +105,10 @@ def supervise(
                 checked = time.monotonic()
                 if outcome := launch.outcome():
                     return outcome
+                if hang := hangs.check():
+                    rank, cause = hang
+                    stage = given or rank.stage or next((unit.stage for unit in launch.pending()), None)
+                    return Outcome.failure(cause, stage, launch.log(job_id, rank.number))
             if tick(ranks[0].stage) and not warned:
                 warned = True
                 log.warning("Asked to stop: saving progress first.")

@@ -1,12 +1,23 @@
 """Queues the next few epochs of a run, chained by dependencies, and a monitor to follow them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from pkgutil import resolve_name
 
-from rlx.launchers import sbatch
+from rlx.launchers import sbatch, slurm
+from rlx.launchers.job import run_job
 from rlx.plan import Stage, Unit
 from rlx.runs.launch import EVERYTHING, Launch
 from rlx.runs.publish import write_json
+from rlx.runs.stopping import certain
+
+log = logging.getLogger(__name__)
+
+# By name, because that job comes back to this module.
+_MONITOR = "rlx.launchers.monitor:run_monitor"
+# A run with fewer places in the queue needs them all for its work.
+_PLACES_FOR_SPARE = 8
 
 
 def next_window(waiting: Sequence[Unit], epochs: int, room: int) -> list[Unit]:
@@ -22,17 +33,19 @@ def next_window(waiting: Sequence[Unit], epochs: int, room: int) -> list[Unit]:
 
 
 def room(budget: int) -> int:
-    """A run's share of the queue also holds the monitor that submits and the one that it submits."""
-    return budget - 2
+    """A run's share of the queue also holds the monitor that submits, the next one, and a spare."""
+    return budget - 2 - (budget >= _PLACES_FOR_SPARE)
 
 
-def extend(launch: Launch, pending: Sequence[Unit], queued: Mapping[str, str]) -> dict[str, str]:
-    """Submit what fits beside the jobs in `queued`. Returns the new jobs' ids, by label."""
-    # Imported here because these jobs come back to this function.
-    from rlx.launchers.job import run_job
-    from rlx.launchers.monitor import run_monitor
+def extend(
+    launch: Launch, pending: Sequence[Unit], queued: Mapping[str, str], spares: Sequence[str] = ()
+) -> dict[str, str]:
+    """Submit what fits beside the jobs in `queued`. Returns the new jobs' ids, by label.
 
+    `spares` are the jobs that stand by for the monitor that calls this.
+    """
     jobs, submitted = dict(queued), {}
+    pending = certain(pending, launch.cfg)
     waiting = [unit for unit in pending if unit.path not in queued] if queued else pending
     critical: list[str] = []
     if launch.launcher == "allocation":
@@ -57,14 +70,28 @@ def extend(launch: Launch, pending: Sequence[Unit], queued: Mapping[str, str]) -
     write_json(launch.window_file(number), jobs)
     # While there is more to submit, training does not wait for evaluations.
     dependency = _after("afterany", critical or list(jobs.values()))
-    (submitted["monitor"],) = sbatch.submit(
-        launch, monitor_label(number), "monitor", dependency, run_monitor, [number]
-    )
+    label, monitor = monitor_label(number), resolve_name(_MONITOR)
+    (submitted["monitor"],) = sbatch.submit(launch, label, "monitor", dependency, monitor, [number])
+    try:
+        # Only a monitor has spares, and it runs on the run's own cluster.
+        slurm.cancel(spares)
+        if launch.record["queue_budget"] >= _PLACES_FOR_SPARE:
+            # It runs only if the monitor is cancelled, pre-empted or killed, and then does the same work.
+            after = ",".join(filter(None, [dependency, f"afternotok:{submitted['monitor']}"]))
+            sbatch.submit(launch, f"{label}-spare", "monitor", after, monitor, [number])
+    except slurm.SlurmError as error:
+        log.warning("Nothing will stand in for the next monitor if it is cancelled. %s", error)
     return submitted
 
 
 def monitor_label(number: int) -> str:
     return f"monitor-{number}"
+
+
+def window_of(job: slurm.QueuedJob) -> int | None:
+    """The window that a monitor or its spare follows. None for any other job."""
+    kind, _, rest = job.name.partition(":")[0].partition("-")
+    return int(rest.partition("-")[0]) if kind == "monitor" else None
 
 
 def _arrays(units: Sequence[Unit], size: int) -> list[tuple[str, list[Unit]]]:

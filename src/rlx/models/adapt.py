@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import RlxError
+from rlx.models.adapter import ADAPTER_CONFIG, SHIPPED
 from rlx.models.checkpoint import CONVERTED, Checkpoint, read_checkpoint
 from rlx.models.config import ModelConfig
 from rlx.models.files import CONFIG, INDEX, WEIGHTS, companions, json_bytes, read_json, tensor_shapes
@@ -54,6 +55,10 @@ def adapt_model(
         if "total_size" in index.get("metadata", {}):
             index["metadata"]["total_size"] += added_bytes
         files[INDEX] = json_bytes(index)
+    if source.is_merged:
+        # It marks the weights as ones that must not be rounded to the nearest.
+        (out_folder / SHIPPED).mkdir(exist_ok=True)
+        files[f"{SHIPPED}/{ADAPTER_CONFIG}"] = (source.base / SHIPPED / ADAPTER_CONFIG).read_bytes()
     for name, content in files.items():
         write_file(out_folder / name, content)
 

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from rlx.errors import RlxError
 from rlx.models.files import json_bytes, read_json, tensor_shapes, weight_files
+from rlx.models.superseded import superseded
 
 # peft's two files, and ours.
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 BASE = "base_model.json"
+# The folder in a merged model that holds the adapters. At its top, transformers would add them again.
+SHIPPED = "adapter"
 # What peft puts before each tensor's name.
 PREFIX = "base_model.model."
 
@@ -50,7 +53,8 @@ def base_of(folder: Path) -> Path:
     # The relative path holds if the two moved together, and the absolute one if the adapters moved alone.
     places = [(folder / str(record.get(key))).resolve() for key in ("relative", "absolute")]
     problem = "it is missing"
-    for place in filter(Path.is_dir, places):
+    earlier = [old for place in places for old in superseded(place)]
+    for place in filter(Path.is_dir, [*places, *earlier]):
         try:
             if digest(place) == record.get("digest"):
                 return place

@@ -1,44 +1,15 @@
-"""Settings of a model, and the architectures that rlx runs."""
+"""Settings of a model."""
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
 
-from rlx.errors import RlxError, require, require_choice
-
-Family = Literal["autoregressive", "block_diffusion", "full_attention"]
+from rlx.errors import require, require_choice
+from rlx.models.families import architectures, converted_family
+from rlx.models.family import Family
 
 DTYPES = ("auto", "float32", "bfloat16")
 PROMPT_FORMATS = ("auto", "chat_template", "chatml", "llada", "raw")
 QUESTION = "{question}"
-
-
-@dataclass(frozen=True)
-class Architecture:
-    family: Family
-    # The model_type of the stock transformers model that computes the same function.
-    backbone: str
-    # What config.json lists under `architectures`.
-    class_name: str
-
-
-ARCHITECTURES = {
-    "sdar": Architecture("block_diffusion", "qwen3", "SDARForCausalLM"),
-    "Dream": Architecture("full_attention", "qwen2", "DreamModel"),
-    "llada": Architecture("full_attention", "llama", "LLaDAModelLM"),
-    "mmada": Architecture("full_attention", "llama", "MMadaModelLM"),
-    "llama": Architecture("autoregressive", "llama", "LlamaForCausalLM"),
-    "qwen2": Architecture("autoregressive", "qwen2", "Qwen2ForCausalLM"),
-    "qwen3": Architecture("autoregressive", "qwen3", "Qwen3ForCausalLM"),
-}
-
-
-def family_of(model_type: str) -> Family:
-    if model_type not in ARCHITECTURES:
-        raise RlxError(
-            f"Models of type {model_type!r} are not supported. Use one of: {', '.join(ARCHITECTURES)}."
-        )
-    return ARCHITECTURES[model_type].family
 
 
 @dataclass(kw_only=True)
@@ -146,24 +117,27 @@ class ModelConfig:
     special_tokens: list[str] = field(default_factory=list)
     # Turn an autoregressive model into a block-diffusion one, for trainer=sft to train.
     from_autoregressive: bool = False
+    # The weights at `path` have had those two changes already. `rlx fork` and `rlx eval` set this.
+    adapted: bool = False
 
     @property
     def family(self) -> Family:
-        return "block_diffusion" if self.from_autoregressive else family_of(self.architecture)
+        require_choice("model.architecture", self.architecture, architectures())
+        return converted_family() if self.from_autoregressive else architectures()[self.architecture].family
 
     @property
     def adapts(self) -> bool:
         """Whether the model must go through `adapt_model` before it is used."""
-        return bool(self.special_tokens) or self.from_autoregressive
+        return (bool(self.special_tokens) or self.from_autoregressive) and not self.adapted
 
     def check(self, key: str = "model") -> None:
         require(self.path != "", f"{key}.path", self.path, "a hub id, a folder or null")
-        require_choice(f"{key}.architecture", self.architecture, ARCHITECTURES)
+        require_choice(f"{key}.architecture", self.architecture, architectures())
         require_choice(f"{key}.dtype", self.dtype, DTYPES)
         require(self.max_prompt_tokens >= 1, f"{key}.max_prompt_tokens", self.max_prompt_tokens, "at least 1")
         spelt = all(isinstance(token, str) and token.strip() for token in self.special_tokens)
         require(spelt, f"{key}.special_tokens", self.special_tokens, "a list of texts that are not blank")
-        fits = not self.from_autoregressive or family_of(self.architecture) == "autoregressive"
+        fits = not (self.from_autoregressive and architectures()[self.architecture].family.is_diffusion)
         require(fits, f"{key}.from_autoregressive", True, "false for a diffusion model")
         self.tiny.check(f"{key}.tiny")
         self.prompt.check(f"{key}.prompt")

@@ -62,6 +62,11 @@ def tensor_shapes(file: Path) -> dict[str, list[int]]:
     return shapes
 
 
+def is_weight(tensor: str) -> bool:
+    """Old Llama checkpoints also store their rotary frequencies."""
+    return not tensor.endswith("rotary_emb.inv_freq")
+
+
 def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())

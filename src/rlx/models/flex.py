@@ -10,7 +10,8 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rlx.errors import RlxError
-from rlx.models.attention import FALL_BACK
+from rlx.kernels import FALL_BACK
+from rlx.models.fused import is_compiling
 
 # The side of the kernel's squares.
 SQUARE = 128
@@ -29,6 +30,8 @@ class FlexAttention:
         padded[:, 2] = np.arange(self.length)[:, None] + [0, 1]
         padded[: len(spans)] = spans
         self.mask = _block_mask(torch.from_numpy(padded).to(device))
+        # The compiler cannot tell that every length is whole squares, and would bounds-check each load.
+        self._options = {"kernel_options": {"IS_DIVISIBLE": True}} if is_compiling() else {}
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         size, missing = value.shape[-1], max(0, _HEAD_SIZE - value.shape[-1])
@@ -38,10 +41,14 @@ class FlexAttention:
         )
         try:
             with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
-                output = _kernel()(q, k, v, block_mask=self.mask, scale=scale, enable_gqa=True)
+                output = _kernel()(
+                    q, k, v, block_mask=self.mask, scale=scale, enable_gqa=True, **self._options
+                )
         except torch._dynamo.exc.TorchDynamoException as error:
             raise RlxError(
-                f"FlexAttention did not compile. It needs Triton and a C compiler: {error}\n{FALL_BACK}"
+                f"FlexAttention did not compile: {error}\nIt needs Triton, a C compiler (gcc, or what "
+                "CC names) and Python.h (from python3-dev, or a conda Python) on the compute nodes. "
+                f"{FALL_BACK}"
             ) from error
         return output[0].transpose(0, 1)[..., :size]
 

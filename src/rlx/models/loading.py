@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from rlx.errors import RlxError
+from rlx.models.builtin import load_builtin
 from rlx.models.checkpoint import Checkpoint, read_checkpoint
+from rlx.models.deferred import fill_all
 from rlx.models.lora import load_adapter
-from rlx.models.network import choose_device, choose_dtype, load_builtin
+from rlx.models.network import choose_device, choose_dtype
 from rlx.models.policy import Policy
 from rlx.models.source import locate
 from rlx.models.stock import load_stock
@@ -26,9 +28,17 @@ def load_policy(path: str | Path, dtype: str = "float32", device: torch.device |
 
 
 def load_network(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, scalar_head: bool = False
+    checkpoint: Checkpoint,
+    dtype: torch.dtype,
+    device: torch.device,
+    scalar_head: bool = False,
+    *,
+    deferred: bool = False,
 ) -> Any:
-    """With its adapters, if it has any. A scalar head is zero unless the checkpoint has one."""
+    """With its adapters, if it has any. A scalar head is zero unless the checkpoint has one.
+
+    With `deferred`, a listed architecture's weights are left unread, for the caller to `fill`.
+    """
     if checkpoint.has_scalar_head and not scalar_head:
         raise RlxError(
             f"{checkpoint.folder} holds a value or reward model, which gives numbers and no tokens. "
@@ -37,4 +47,6 @@ def load_network(
     network = (load_builtin if checkpoint.is_builtin else load_stock)(checkpoint, dtype, device, scalar_head)
     if checkpoint.adapter:
         load_adapter(network, checkpoint)
+    if not deferred:
+        fill_all(network)
     return network.eval()

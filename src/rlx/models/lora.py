@@ -1,10 +1,11 @@
 """peft's LoRA layers in a network.
 
-Samplers run them unmerged, as the trainer does: adding them to bfloat16 weights would round much of what
-they learnt away, and sampler and trainer would part.
+Samplers run them unmerged, as the trainer does: adding them to bfloat16 weights cannot be exact, and
+sampler and trainer would part.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,8 @@ from rlx.errors import RlxError, require
 from rlx.models.adapter import ADAPTER_WEIGHTS, PREFIX, Adapter
 from rlx.models.checkpoint import VALUE_HEAD, Checkpoint
 from rlx.models.config import LoraConfig
+from rlx.models.deferred import fill, transform
+from rlx.models.rounding import round_stochastically
 
 
 def choose_adapter(network: Any, checkpoint: Checkpoint, cfg: LoraConfig) -> Adapter:
@@ -63,16 +66,15 @@ def load_adapter(network: Any, checkpoint: Checkpoint) -> None:
         raise RlxError(f"{checkpoint.folder / ADAPTER_WEIGHTS} does not fit its config. Restore both.")
     with torch.no_grad():
         for name, parameter in wanted.items():
+            fill(parameter)
             parameter.copy_(stored[name])
 
 
-@torch.no_grad()
 def merge_adapter(network: Any) -> None:
-    """Add the adapters to the weights, rounding once, and remove them."""
+    """Add the adapters to the weights, rounding once and without bias, and remove them."""
     for name, layer in _adapted(network).items():
-        weight = layer.base_layer.weight
         layer.lora_A.float(), layer.lora_B.float()
-        weight.copy_(weight.float() + layer.get_delta_weight("default"))
+        transform(layer.base_layer.weight, partial(_merged, layer))
         network.set_submodule(name, layer.base_layer)
     del network.peft_config
     network.adapter = None
@@ -89,6 +91,11 @@ def saved_names(network: Any, checkpoint: Checkpoint) -> dict[str, str]:
         for part in ("lora_A", "lora_B")
     }
     return names | ({PREFIX + VALUE_HEAD: VALUE_HEAD} if hasattr(network, "value_head") else {})
+
+
+@torch.no_grad()
+def _merged(layer: Any, weight: Tensor) -> Tensor:
+    return round_stochastically(weight.float() + layer.get_delta_weight("default"), weight.dtype)
 
 
 def _adapted(network: nn.Module) -> dict[str, Any]:

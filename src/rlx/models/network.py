@@ -1,27 +1,23 @@
 """A stock transformers backbone whose attention the caller supplies, under an output head."""
 
-import copy
-from collections.abc import Collection, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recompute_in_backward
-from transformers import AutoConfig, AutoModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlx.errors import RlxError, require_choice
+from rlx.errors import require_choice
+from rlx.kernels import Attend
 from rlx.models.adapter import Adapter
-from rlx.models.attention import DELEGATED, Attend
-from rlx.models.checkpoint import HEAD, VALUE_HEAD, Checkpoint
-from rlx.models.config import ARCHITECTURES, DTYPES
-from rlx.models.norms import fuse_norms
+from rlx.models.config import DTYPES
+from rlx.models.fused import Fusable
+from rlx.models.recompute import is_sparing, recompute_layers
 
-EMBEDDING = "model.embed_tokens.weight"
 # The most logits that exist at once: 512 MB in float32.
 LOGITS_AT_ONCE = 2**27
+# Backbones that never wait for the device.
+_RECORDABLE = ("llama", "qwen2", "qwen3")
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:
@@ -29,7 +25,25 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
     return logits.float() if temperature in (0, 1) else logits.float() / temperature
 
 
-class Head(nn.Module):
+# Whether to give each row's entropy too. "detached" spares the backward pass where it is only logged.
+Entropy = bool | Literal["detached"]
+
+
+def score_targets(logits: Tensor, targets: Tensor, entropy: Entropy) -> Tensor:
+    """Each row's log-probability of its target. With `entropy`, two columns: that, and the row's entropy."""
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    if not entropy:
+        return chosen
+    logprobs = logprobs.detach() if entropy == "detached" else logprobs
+    return torch.stack([chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs)], dim=1)
+
+
+def _score_tempered(logits: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> Tensor:
+    return score_targets(tempered(logits, temperature), targets, entropy)
+
+
+class Head(Fusable):
     """Scores target tokens, a chunk of positions at a time.
 
     The loop is inside the module because ZeRO-3 communicates at every module call, and ranks differ in
@@ -43,19 +57,27 @@ class Head(nn.Module):
         self.rows_at_once = max(1, LOGITS_AT_ONCE // len(weight))
 
     def logits(self, hidden: Tensor, temperature: float) -> Tensor:
-        logits = nn.functional.linear(hidden, self.weight)
-        return tempered(logits if self._divisor == 1 else logits / self._divisor, temperature)
+        return tempered(self._project(hidden), temperature)
 
-    def forward(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def forward(
+        self, hidden: Tensor, targets: Tensor, temperature: float, entropy: Entropy = False
+    ) -> Tensor:
         if len(hidden) <= self.rows_at_once:
-            return self._score(hidden, targets, temperature)
+            return self._score(hidden, targets, temperature, entropy)
         chunks = zip(hidden.split(self.rows_at_once), targets.split(self.rows_at_once), strict=True)
         return torch.cat(
-            [recompute_in_backward(self._score, *chunk, temperature, use_reentrant=False) for chunk in chunks]
+            [
+                recompute_in_backward(self._score, *chunk, temperature, entropy, use_reentrant=False)
+                for chunk in chunks
+            ]
         )
 
-    def _score(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return self.logits(hidden, temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    def _score(self, hidden: Tensor, targets: Tensor, temperature: float, entropy: Entropy) -> Tensor:
+        return self.run(_score_tempered, self._project(hidden), targets, temperature, entropy)
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        logits = nn.functional.linear(hidden, self.weight)
+        return logits if self._divisor == 1 else logits / self._divisor
 
 
 class ScalarHead(nn.Module):
@@ -107,13 +129,13 @@ class Backbone(nn.Module):
             self.stock.get_decoder().requires_grad_(True)
             self.stock.get_output_embeddings().requires_grad_(True)
 
-    def start_training(self, recompute: bool) -> None:
-        """The model itself stays in evaluation mode, since dropout would part it from the sampler."""
+    def start_training(self, recompute: bool | None) -> None:
+        """With None, a GPU recomputes its layers, and a CPU does not."""
         self.train()
+        # Dropout would part the model from the sampler.
         self.model.eval()
-        for layer in self.model.modules() if recompute else ():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(recompute_in_backward, layer.forward, use_reentrant=False)
+        if recompute or (recompute is None and next(self.parameters()).is_cuda):
+            recompute_layers(self, only_as_needed=recompute is None and is_sparing())
 
     @property
     def attention_shape(self) -> tuple[int, int, int, int]:
@@ -122,6 +144,10 @@ class Backbone(nn.Module):
         heads = config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // heads
         return config.num_hidden_layers, heads, getattr(config, "num_key_value_heads", None) or heads, size
+
+    @property
+    def is_recordable(self) -> bool:
+        return self.model.config.model_type in _RECORDABLE
 
     def hidden(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         output = self.model(
@@ -143,9 +169,10 @@ class Network(Backbone):
         read: Tensor,
         targets: Tensor,
         temperature: float,
+        entropy: Entropy = False,
     ) -> Tensor:
         """The log-probability of each of `targets`, from the outputs at the indices `read`."""
-        return self.lm_head(self.hidden(tokens, positions, attend)[read], targets, temperature)
+        return self.lm_head(self.hidden(tokens, positions, attend)[read], targets, temperature, entropy)
 
 
 class ScalarNetwork(Backbone):
@@ -163,8 +190,9 @@ class ScalarNetwork(Backbone):
         read: Tensor,
         targets: Tensor,
         temperature: float,
+        entropy: Entropy = False,
     ) -> Tensor:
-        """The value at each of the indices `read`. The last two arguments are only there to match Network."""
+        """The value at each of the indices `read`. The last three arguments only match Network's."""
         return self.value_head(self.hidden(tokens, positions, attend)[read])
 
 
@@ -182,64 +210,3 @@ def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float32
     return getattr(torch, dtype)
-
-
-def empty_network(config: dict[str, Any], scalar_head: bool = False) -> Any:
-    """The network that a checkpoint's `backbone_config` describes, with shapes but no storage."""
-    # A padding id would silently zero the gradient of that token's embedding, and nothing here is padded.
-    dropped = ("model_type", "architectures", "auto_map", "dtype", "torch_dtype", "pad_token_id")
-    fields = {key: copy.deepcopy(value) for key, value in config.items() if key not in dropped}
-    stock = AutoConfig.for_model(ARCHITECTURES[config["model_type"]].backbone, **fields)
-    with torch.device("meta"):
-        model = AutoModel.from_config(stock, attn_implementation=DELEGATED)
-        if scalar_head:
-            return ScalarNetwork(model, stock.hidden_size)
-        embedding = model.embed_tokens.weight
-        tied = stock.tie_word_embeddings
-        return Network(model, Head(embedding if tied else nn.Parameter(torch.empty_like(embedding))))
-
-
-def load_builtin(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, scalar_head: bool = False
-) -> Any:
-    """One of ARCHITECTURES, read straight onto the device."""
-    network = empty_network(checkpoint.backbone_config, scalar_head)
-    tied = not scalar_head and network.model.config.tie_word_embeddings
-    shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
-    weights = {}
-    for file, names in checkpoint.shards.items():
-        with safe_open(checkpoint.base / file, "pt") as shard:
-            for name in filter(is_weight, names):
-                if scalar_head and checkpoint.parameter_name(name) == HEAD:
-                    continue
-                # A copy, since the file is only mapped and may be pruned while the model lives.
-                weights[checkpoint.parameter_name(name)] = shard.get_tensor(name).to(device, dtype, copy=True)
-    if scalar_head and VALUE_HEAD not in weights:
-        weights[VALUE_HEAD] = torch.zeros(shapes[VALUE_HEAD], dtype=dtype, device=device)
-    # Some tied checkpoints store the head as well. One that differs stays, and is refused below.
-    if tied and {HEAD, EMBEDDING} <= weights.keys() and torch.equal(weights[HEAD], weights[EMBEDDING]):
-        del weights[HEAD]
-    found = {name: weight.shape for name, weight in weights.items()}
-    require_fit(checkpoint, [name for name in shapes | found if shapes.get(name) != found.get(name)])
-    network.load_state_dict(weights, strict=False, assign=True)
-    if tied:
-        network.lm_head.weight = network.model.embed_tokens.weight
-    # Rotary frequencies are computed, not stored, and stay in float32.
-    network.model.rotary_emb = type(network.model.rotary_emb)(network.model.config).to(device)
-    if device.type == "cuda":
-        fuse_norms(network)
-    return network
-
-
-def require_fit(checkpoint: Checkpoint, wrong: Collection[str]) -> None:
-    if wrong:
-        raise RlxError(
-            f"The weights in {checkpoint.base} do not fit its config.json: {len(wrong)} tensors are "
-            f"missing, unexpected or of another shape, such as {min(wrong)}. "
-            "Fetch the model again, or correct the config."
-        )
-
-
-def is_weight(name: str) -> bool:
-    """Old Llama checkpoints also store their rotary frequencies."""
-    return not name.endswith("rotary_emb.inv_freq")

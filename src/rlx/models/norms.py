@@ -2,7 +2,7 @@
 
 from torch import nn
 
-_PLAIN_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm")
+_PLAIN_NORMS = ("LlamaRMSNorm", "Qwen2RMSNorm", "Qwen3RMSNorm", "Qwen3MoeRMSNorm", "Glm4MoeRMSNorm")
 
 
 def fuse_norms(network: nn.Module) -> None:

@@ -1,9 +1,9 @@
 """What every engine checks before it samples. Imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 
 from rlx.errors import RlxError, require
-from rlx.models.config import Family
+from rlx.models.family import Family
 from rlx.sampling.decoding import Decoding
 from rlx.seeds import derive_seed
 
@@ -11,11 +11,24 @@ from rlx.seeds import derive_seed
 def check_prompts(
     prompts: Sequence[Sequence[int]], decoding: Decoding, family: Family, vocabulary: int
 ) -> None:
+    require_ids(prompts)
     decoding.check()
-    decoding.check_family(family)
+    family.check_decoding(decoding)
     if any(len(prompt) == 0 for prompt in prompts):
         raise RlxError("A prompt is empty. Give each at least one token.")
     check_ids([*prompts, decoding.stop_ids or []], vocabulary)
+
+
+def require_ids(prompts: Sequence[Sequence[int]]) -> None:
+    for prompt in [prompts] if isinstance(prompts, str) else prompts:
+        if isinstance(prompt, str | Mapping) or not isinstance(prompt, Sized) or _has_text(prompt):
+            raise RlxError(
+                "Prompts are lists of token ids, such as [[1, 2, 3]]. For text, use policy.chat(text)."
+            )
+
+
+def _has_text(prompt: Sequence[object]) -> bool:
+    return bool(len(prompt)) and isinstance(prompt[0], str | Mapping)
 
 
 def check_ids(sequences: Sequence[Sequence[int]], vocabulary: int) -> None:

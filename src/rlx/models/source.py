@@ -12,7 +12,6 @@ from rlx.models.support import obstacle
 from rlx.models.tokenizer import require_tokenizer_files
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_LIKE = {"autoregressive": "causal", "block_diffusion": "sdar", "full_attention": "llada"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,14 @@ def pin_model(cfg: ModelConfig, any_family: bool = False) -> PinnedModel | None:
     folder, revision = locate(cfg.path, cfg.revision)
     checkpoint = read_checkpoint(folder)
     if cfg.from_autoregressive:
-        if checkpoint.family != "autoregressive" and not checkpoint.is_converted:
+        if checkpoint.family.is_diffusion and not checkpoint.is_converted:
             raise RlxError(f"{cfg.path} is a diffusion model already. Choose the model= of its family.")
         if feature := obstacle(checkpoint.backbone_config):
             raise RlxError(f"{cfg.path} has {feature}, so it cannot become a diffusion model. Use another.")
     elif checkpoint.family != cfg.family and not any_family:
         raise RlxError(
             f"{cfg.path} is of the {checkpoint.family} family, but model={cfg.name} is set up for the "
-            f"{cfg.family} family. Choose a model= of its own family, such as {_LIKE[checkpoint.family]}."
+            f"{cfg.family} family. Choose a model= of its own family, such as {checkpoint.family.example}."
         )
     require_tokenizer_files(checkpoint.base)
     needs_template = cfg.prompt.format == "chat_template" or cfg.prompt.enable_thinking
@@ -49,8 +48,11 @@ def pin_model(cfg: ModelConfig, any_family: bool = False) -> PinnedModel | None:
     return PinnedModel(str(folder), revision, checkpoint.model_type)
 
 
-def locate(path: str | Path, revision: str | None = None) -> tuple[Path, str | None]:
-    """The folder for a local path or a hub id, and the hub commit that it holds."""
+def locate(path: str | Path, revision: str | None = None, *, weights: bool = True) -> tuple[Path, str | None]:
+    """The folder for a local path or a hub id, and the hub commit that it holds.
+
+    Without `weights`, only the config and the tokenizer are fetched.
+    """
     local = Path(path).expanduser()
     if local.is_dir():
         return local.resolve(), None
@@ -64,7 +66,8 @@ def locate(path: str | Path, revision: str | None = None) -> tuple[Path, str | N
     folder = _download(path, revision, [CONFIG, INDEX, *COMPANIONS])
     read_config(folder)
     commit = folder.name
-    _download(path, commit, weight_files(folder) if (folder / INDEX).exists() else [WEIGHTS])
+    if weights:
+        _download(path, commit, weight_files(folder) if (folder / INDEX).exists() else [WEIGHTS])
     return folder, commit
 
 

@@ -13,8 +13,9 @@ from transformers.utils import logging
 
 from rlx.errors import RlxError
 from rlx.models.attention import DELEGATED
+from rlx.models.builtin import cast, require_fit
 from rlx.models.checkpoint import VALUE_HEAD, Checkpoint
-from rlx.models.network import Backbone, Head, Network, ScalarNetwork, require_fit
+from rlx.models.network import Backbone, Head, Network, ScalarNetwork
 from rlx.models.plain import PlainNetwork, PlainScalarNetwork
 from rlx.models.support import text_part
 
@@ -52,7 +53,7 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> A
     with quiet():
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             checkpoint.base,
-            dtype=dtype,
+            dtype=torch.float32 if checkpoint.is_merged else dtype,
             attn_implementation=own_attention if checkpoint.is_plain else DELEGATED,
             # Blank, or a published repetition penalty would change what is drawn.
             generation_config=GenerationConfig(),
@@ -71,8 +72,9 @@ def _read(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> A
     }
     require_fit(checkpoint, wrong - {VALUE_HEAD})
     for parameter in stock.parameters():
-        # A copy, since the file is only mapped and may be pruned while the model lives.
-        parameter.data = parameter.data.to(device, copy=True)
+        # transformers keeps a few parameters in float32.
+        own = dtype if checkpoint.is_merged else parameter.dtype
+        parameter.data = cast(checkpoint, parameter.data, own, device)
     stock.to(device)
     # A padding id would silently zero the gradient of that token's embedding.
     stock.get_input_embeddings().padding_idx = None

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from rlx.errors import RlxError
-from rlx.models.config import ARCHITECTURES
+from rlx.models.families import architectures
 
-# Besides ARCHITECTURES: types that mix tokens only by plain softmax attention, which rlx can then supply.
+# Other types that mix tokens only by plain softmax attention, which rlx can then supply.
 # Each is tested against transformers' own forward pass.
 PACKED_TYPES = (
     *("gemma", "gpt2", "gpt_neox", "granite", "mistral", "mixtral"),
@@ -17,7 +17,7 @@ _CHANGING_ROPES = ("dynamic", "longrope")
 
 
 def with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The config of a causal model outside ARCHITECTURES, as transformers completes it."""
+    """The config of a causal model outside the listed architectures, as transformers completes it."""
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -25,7 +25,7 @@ def with_defaults(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get("is_encoder_decoder"):
         raise RlxError(
             f"Models of type {kind!r} are not supported, and rlx never runs a model's own code. "
-            f"Use a causal model that transformers knows, or one of: {', '.join(ARCHITECTURES)}."
+            f"Use a causal model that transformers knows, or one of: {', '.join(architectures())}."
         )
     try:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
@@ -41,10 +41,12 @@ def text_part(config: dict[str, Any]) -> dict[str, Any]:
 def obstacle(config: dict[str, Any]) -> str | None:
     """Why rlx cannot supply this model's attention, if it cannot."""
     kind = config["model_type"]
-    if kind not in (*ARCHITECTURES, *PACKED_TYPES) or config.get("use_bidirectional_attention"):
+    if kind not in (*architectures(), *PACKED_TYPES) or config.get("use_bidirectional_attention"):
         return f"the layers of {kind}"
     # Qwen configs state a window even when they do not use one.
-    is_qwen = kind.startswith("qwen") or (kind in ARCHITECTURES and ARCHITECTURES[kind].backbone != "llama")
+    is_qwen = kind.startswith("qwen") or (
+        kind in architectures() and architectures()[kind].backbone != "llama"
+    )
     slides = config.get("use_sliding_window", not is_qwen) and config.get("sliding_window")
     if slides or set(config.get("layer_types") or []) - {"full_attention"}:
         return "sliding-window attention"
@@ -60,7 +62,7 @@ def longest_sequence(config: dict[str, Any]) -> int | None:
     if _rope_type(config) == "longrope":
         key = "original_max_position_embeddings"
         return config.get(key) or _rope(config).get(key) or stated
-    is_rotary = _rope(config) or config["model_type"] in ARCHITECTURES
+    is_rotary = _rope(config) or config["model_type"] in architectures()
     return stated if _rope_type(config) in _CHANGING_ROPES or not is_rotary else None
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rlx.models.attention import as_bias, masked_attention
+from rlx.kernels import as_bias, masked_attention
 
 TILE_QUERIES = 256
 # Tiles share a kernel call while padding them to one shape adds at most this much work.
@@ -60,11 +60,14 @@ class TiledAttention:
 
 def _cut(spans: np.ndarray, starts: Sequence[int]) -> Iterator[_Tile]:
     for start, stop in pairwise([*starts, len(spans)]):
-        unmasked = bool((spans[start:stop] == spans[start]).all())
-        count = 1 if unmasked else -((start - stop) // TILE_QUERIES)
-        for queries in np.array_split(np.arange(start, stop), count):
+        if (spans[start:stop] == spans[start]).all():
+            keys = np.concatenate([np.arange(*span) for span in spans[start].tolist()])
+            yield _Tile(np.arange(start, stop), keys, unmasked=True)
+            continue
+        for queries in np.array_split(np.arange(start, stop), -((start - stop) // TILE_QUERIES)):
             reach = zip(spans[queries, :, 0].min(0), spans[queries, :, 1].max(0), strict=True)
-            yield _Tile(queries, np.unique(np.concatenate([np.arange(*span) for span in reach])), unmasked)
+            keys = np.unique(np.concatenate([np.arange(*span) for span in reach]))
+            yield _Tile(queries, keys, unmasked=False)
 
 
 def _similar(tiles: Sequence[_Tile]) -> Iterator[list[_Tile]]:

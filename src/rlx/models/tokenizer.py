@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 from rlx.errors import RlxError
 from rlx.models.adapter import base_of
 from rlx.models.files import read_json
+from rlx.sampling.decoding import Decoding
+from rlx.sampling.stops import StopTexts
 from rlx.trajectory import Completion
 
 # A transformers tokenizer. Naming its class here would import transformers.
@@ -32,11 +34,11 @@ def load_tokenizer(folder: Path | str) -> Tokenizer:
     return Qwen2Tokenizer.from_pretrained(folder)
 
 
-def require_same_vocabulary(policy: Path, value: Path) -> None:
-    if load_tokenizer(policy).get_vocab() != load_tokenizer(value).get_vocab():
+def require_same_vocabulary(policy: Path, other: Path, role: str = "value") -> None:
+    if load_tokenizer(policy).get_vocab() != load_tokenizer(other).get_vocab():
         raise RlxError(
-            "The value model reads the policy's token ids, and its tokenizer is another. Set "
-            "trainer.value.path to a model with the policy's tokenizer, or to null."
+            f"The {role} model reads the policy's token ids, and its tokenizer is another. Set "
+            f"trainer.{role}.path to a model with the policy's tokenizer."
         )
 
 
@@ -44,6 +46,13 @@ def decode(tokenizer: Tokenizer, completion: Completion) -> str:
     """The text that graders read: no stop token and no other special token."""
     tokens = completion.tokens[:-1] if completion.stop_reason == "stop" else completion.tokens
     return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def stop_texts(decoding: Decoding, tokenizer: Tokenizer, folder: Path) -> StopTexts | None:
+    """Without a `tokenizer`, that of the model in `folder` is loaded if it is needed."""
+    if not decoding.stop:
+        return None
+    return StopTexts(decoding.stop, load_tokenizer(folder) if tokenizer is None else tokenizer)
 
 
 def _has_qwen_vocabulary(folder: Path) -> bool:

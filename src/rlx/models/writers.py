@@ -15,13 +15,15 @@ from rlx.models.checkpoint import Checkpoint
 from rlx.models.files import CONFIG, companions
 from rlx.models.lora import saved_names
 from rlx.models.network import Backbone
-from rlx.models.saving import WeightsWriter, write_together
+from rlx.models.saving import Snapshot, WeightsWriter, carry_out, on_host, write_file, write_together
 from rlx.models.stock import quiet
 from rlx.world import World
 
 
 class Writer(Protocol):
-    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
+    def write(
+        self, folder: Path, weight: Callable[[str], Tensor], world: World, snapshot: Snapshot | None = None
+    ) -> None:
         """Collective, as `weight` is, which fetches a parameter of the network by name."""
 
 
@@ -31,7 +33,7 @@ def writer_for(source: Checkpoint, network: Any, dtype: torch.dtype) -> Writer:
         return AdapterWriter(source, network)
     if not source.is_builtin:
         return StockWriter(source, network)
-    return WeightsWriter(source, dtype, {name: each.numel() for name, each in network.state_dict().items()})
+    return WeightsWriter(source, network, dtype)
 
 
 class AdapterWriter:
@@ -39,9 +41,11 @@ class AdapterWriter:
         self._names = saved_names(network, source)
         self._describe = partial(describe, network.adapter, base=source.base, base_digest=digest(source.base))
 
-    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
+    def write(
+        self, folder: Path, weight: Callable[[str], Tensor], world: World, snapshot: Snapshot | None = None
+    ) -> None:
         tensors = {saved: partial(weight, name) for saved, name in self._names.items()}
-        write_together(folder, {ADAPTER_WEIGHTS: tensors, **self._describe(folder)}, world)
+        write_together(folder, {ADAPTER_WEIGHTS: tensors, **self._describe(folder)}, world, snapshot)
 
 
 class StockWriter:
@@ -59,21 +63,24 @@ class StockWriter:
         }
         self._files = companions(source.base)
 
-    def write(self, folder: Path, weight: Callable[[str], Tensor], world: World) -> None:
-        tensors, failure = dict(self._constants), None
+    def write(
+        self, folder: Path, weight: Callable[[str], Tensor], world: World, snapshot: Snapshot | None = None
+    ) -> None:
+        tensors = dict(self._constants)
         for stored, name in self._names.items():
             tensor = weight(name)
             if world.leads:
-                tensors[stored] = tensor.detach().to("cpu", copy=True)
+                tensors[stored] = on_host(tensor, snapshot)
+        # These replace transformers' own, so the same rank writes them.
+        others = [partial(write_file, folder / name, content) for name, content in self._files.items()]
+        carry_out([partial(self._save, folder, tensors), *others] if world.leads else [], world, snapshot)
+
+    def _save(self, folder: Path, tensors: dict[str, Tensor]) -> None:
         try:
-            if world.leads:
-                with quiet():
-                    self._stock.save_pretrained(folder, state_dict=tensors)
-                for file in folder.glob("*.safetensors"):
-                    # safetensors makes private files.
-                    file.chmod((folder / CONFIG).stat().st_mode)
+            with quiet():
+                self._stock.save_pretrained(folder, state_dict=tensors)
+            for file in folder.glob("*.safetensors"):
+                # safetensors makes private files.
+                file.chmod((folder / CONFIG).stat().st_mode)
         except (OSError, SafetensorError) as error:
-            failure = f"Cannot write {folder}: {error}. Check the free space and your quota."
-        if failure := world.broadcast(failure):
-            raise RlxError(failure)
-        write_together(folder, self._files, world)
+            raise RlxError(f"Cannot write {folder}: {error}. Check the free space and your quota.") from error

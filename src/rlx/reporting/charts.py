@@ -3,11 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
 
 from rlx.plan import Stage
 from rlx.reporting.comparison import Summary
+from rlx.reporting.seeds import stderr
 from rlx.reporting.text import duration
+from rlx.runs.metrics import accuracies
 from rlx.runs.timing import Span
+from rlx.tree import grouped
 
 # The plotting areas.
 CURVE_WIDTH, CURVE_HEIGHT, TIMELINE_WIDTH = 440, 200, 940
@@ -19,6 +24,8 @@ _TRAINING = {
     "train/length": "Tokens in a completion",
     "train/grad_norm": "Gradient norm",
 }
+# Those that each of several training sets gets.
+_OWN = ("reward", "accuracy")
 _TIME_UNITS = (("days", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
@@ -53,21 +60,24 @@ class Axis:
 
 @dataclass(frozen=True)
 class Point:
-    epoch: int
+    x: float
     value: float
     error: float = 0.0
+    # What it is, where its place does not say.
+    note: str = ""
 
 
 @dataclass(frozen=True)
 class Chart:
     title: str
-    # By the run's place in the comparison.
+    # By the place of the run, or of its seeds' row, in the comparison.
     lines: dict[int, list[Point]]
     x: Axis
     y: Axis
+    x_title: str = "epoch"
 
     def place(self, point: Point, errors: int = 0) -> tuple[float, float]:
-        return self.x.at(point.epoch), round(CURVE_HEIGHT - self.y.at(point.value + errors * point.error), 1)
+        return self.x.at(point.x), round(CURVE_HEIGHT - self.y.at(point.value + errors * point.error), 1)
 
     def path(self, points: Sequence[Point], errors: int = 0) -> str:
         return " ".join("{},{}".format(*self.place(point, errors)) for point in points)
@@ -76,22 +86,79 @@ class Chart:
         return f"{self.path(points, 1)} {self.path(points[::-1], -1)}"
 
 
-def curves(runs: Sequence[Summary]) -> Iterator[Chart]:
-    series: dict[str, dict[int, list[Point]]] = {}
-    for place, run in enumerate(runs):
-        for label, scores in run.evaluations.items():
-            series.setdefault(f"Evaluation accuracy, {label} (%)", {})[place] = [
-                Point(score.epoch, 100 * score.accuracy, 100 * (score.stderr or 0)) for score in scores
-            ]
-    for key, title in _TRAINING.items():
-        for place, run in enumerate(runs):
-            if points := [Point(*pair) for pair in run.curve(key).items() if math.isfinite(pair[1])]:
-                series.setdefault(title, {})[place] = points
-    for title, lines in series.items():
-        points = [point for line in lines.values() for point in line]
-        x = Axis.around([0, *(point.epoch for point in points)], CURVE_WIDTH, whole=True)
-        y = Axis.around([each.value + sign * each.error for each in points for sign in (-1, 1)], CURVE_HEIGHT)
-        yield Chart(title, lines, x, y)
+def curves(groups: Sequence[Sequence[Summary]]) -> Iterator[Chart]:
+    """A line for each group of seeds. A lone run's band is its standard error over tasks."""
+    runs = [run for group in groups for run in group]
+    starred = {label for run in runs for label, count in run.dropped.items() if count}
+    titles = _TRAINING | _parts(runs)
+    for x_title, lines_of in (("epoch", partial(_by_epoch, starred, titles)), ("tokens a step", _by_speed)):
+        series: dict[str, dict[int, list[Point]]] = {}
+        for place, group in enumerate(groups):
+            pairs = [pair for run in group for pair in lines_of(run)]
+            for title, same in grouped(pairs, lambda pair: pair[0]).items():
+                series.setdefault(title, {})[place] = _mean([line for _, line in same], len(group) > 1)
+        for title, lines in sorted(series.items(), key=lambda pair: pair[0] in titles.values()):
+            points = [point for line in lines.values() for point in line]
+            whole = x_title == "epoch"
+            x = Axis.around([0] * whole + [point.x for point in points], CURVE_WIDTH, whole)
+            ends = [each.value + sign * each.error for each in points for sign in (-1, 1)]
+            yield Chart(title, lines, x, Axis.around(ends, CURVE_HEIGHT), x_title)
+
+
+def _mean(lines: Sequence[list[Point]], over_seeds: bool) -> list[Point]:
+    found = []
+    for same in grouped(
+        (point for line in lines for point in line), lambda each: each.note or each.x
+    ).values():
+        values = [point.value for point in same]
+        error = (stderr(values) or 0) if over_seeds else same[0].error
+        found.append(Point(fmean(point.x for point in same), fmean(values), error, same[0].note))
+    return sorted(found, key=lambda point: point.x)
+
+
+def _by_epoch(starred: set[str], titles: dict[str, str], run: Summary) -> Iterator[tuple[str, list[Point]]]:
+    later = accuracies(each.report for each in run.later if each.report)
+    for label, scores in run.evaluations.items():
+        if len(scores) > 1 or label not in later:
+            points = [Point(score.epoch, 100 * score.accuracy, 100 * (score.stderr or 0)) for score in scores]
+            yield f"Evaluation accuracy, {label}{'*' * (label in starred)} (%)", points
+    for key, title in titles.items():
+        if points := [Point(*pair) for pair in run.curve(key).items() if math.isfinite(pair[1])]:
+            yield title, points
+
+
+def _by_speed(run: Summary) -> Iterator[tuple[str, list[Point]]]:
+    """A line through the later evaluations of one epoch that differ only in their decoding."""
+    lines: dict[str, list[Point]] = {}
+    for each in run.later:
+        assert each.report
+        decoding = [item for item in each.origin.changes if item.lstrip("+").startswith("decoding.")]
+        rest = sorted(set(each.origin.changes) - set(decoding))
+        for label in accuracies([each.report]) if decoding else ():
+            own = {key.removeprefix(f"eval/{label}/"): value for key, value in each.report.values.items()}
+            if "tokens_per_step" in own:
+                what = " ".join([*rest, label.removeprefix(f"{each.label}/")])
+                point = own["tokens_per_step"], 100 * own["accuracy"], 100 * own.get("accuracy_stderr", 0)
+                title = f"Accuracy against tokens a step at epoch {each.origin.epoch}, {what} (%)"
+                lines.setdefault(title, []).append(Point(*point, " ".join(decoding)))
+    return ((title, points) for title, points in lines.items() if len(points) > 1)
+
+
+def _parts(runs: Sequence[Summary]) -> dict[str, str]:
+    """The titles of each dataset's curves, and of those of the rewards' components."""
+    titles: dict[str, str] = {}
+    for run in runs:
+        datasets = [run.cfg.dataset.name, *run.cfg.datasets] if run.cfg.datasets else []
+        owners = {"train/": "Training"} | {f"train/{name}/": f"Training on {name}" for name in datasets}
+        owners |= {f"eval/{label}/": f"Evaluation, {label}" for label in run.evaluations}
+        titles |= {
+            f"train/{name}/{what}": f"Training on {name}: {what}" for name in datasets for what in _OWN
+        }
+        for key in dict.fromkeys(key for item in run.reports for key in item.values):
+            owner, _, name = key.partition("components/")
+            if name and owner in owners:
+                titles[key] = f"{owners[owner]}: component {name}"
+    return titles
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,10 @@
 """When a run should finish, going by its recent epochs."""
 
+from contextlib import suppress
+
 from rlx.plan import Stage, Unit
 from rlx.runs.launch import Launch
-from rlx.runs.publish import read_manifest
+from rlx.runs.manifest import DamagedFile, read_manifest
 from rlx.runs.timing import spans
 
 _RECENT_EPOCHS = 20
@@ -11,12 +13,13 @@ _RECENT_EPOCHS = 20
 def expected_finish(launch: Launch) -> float | None:
     """Seconds since 1970. None until this launch has trained twice, since resources may have changed."""
     run = launch.run
-    ended = {
-        epoch: published
-        for epoch in run.trained()[-_RECENT_EPOCHS - 1 :]
-        if (published := read_manifest(run.output(Unit(Stage("train", epoch)))).published)
-        >= launch.record["started"]
-    }
+    ended = {}
+    for epoch in run.trained()[-_RECENT_EPOCHS - 1 :]:
+        # The other epochs give the pace as well.
+        with suppress(DamagedFile):
+            published = read_manifest(run.output(Unit(Stage("train", epoch)))).published
+            if published >= launch.record["started"]:
+                ended[epoch] = published
     if len(ended) < 2:
         return None
     first, last = min(ended), max(ended)

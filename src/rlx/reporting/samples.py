@@ -2,17 +2,18 @@
 
 import json
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from rlx.plan import Stage
+from rlx.runs.advantages import advantage_key, read_advantages
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
 from rlx.runs.publish import is_published
 from rlx.runs.shards import read_rewards, read_shard
 from rlx.trajectory import Grade, Trajectory
-from rlx.tree import Action, actions_of, grouped
+from rlx.tree import Action, actions_of, episode_grade, episodes_of, grouped
 
 T = TypeVar("T")
 # Each stores the trajectories of the one before, with more known about them.
@@ -21,10 +22,16 @@ _KINDS = ("sample", "grade", "judge", "advise")
 
 @dataclass(frozen=True)
 class Sample:
-    """One joint action: a lone agent's completion, or one of each agent's in a team."""
+    """One joint action: a lone agent's completion, or one of each agent's in a team. Or a whole episode."""
 
     stage: Stage
     action: Action
+    # An episode's turns. Its `action` is the last of them.
+    turns: list[Trajectory] = field(default_factory=list)
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return self.turns or self.action
 
     @property
     def first(self) -> Trajectory:
@@ -32,11 +39,11 @@ class Sample:
 
     @property
     def grade(self) -> Grade | None:
-        return self.first.grade
+        return episode_grade(self.turns) if self.turns else self.first.grade
 
     @property
     def versions(self) -> list[int]:
-        return sorted({version for item in self.action for version in item.versions})
+        return sorted({version for item in self.trajectories for version in item.versions})
 
     @property
     def detail(self) -> dict[str, Any]:
@@ -74,7 +81,20 @@ def read_samples(
     found: Iterable[tuple[Stage, Path]], task_ids: Collection[str] | None = None
 ) -> Iterator[Sample]:
     for stage, folder in found:
-        yield from (Sample(stage, action) for action in actions_of(read_shard(folder, task_ids)))
+        items = read_shard(folder, task_ids)
+        if items and items[0].ending:
+            yield from (Sample(stage, turns[-1:], turns) for turns in episodes_of(items))
+        else:
+            yield from (Sample(stage, action) for action in actions_of(items))
+
+
+def with_advantages(launch: Launch, epoch: int, samples: Iterable[Sample]) -> Iterator[Sample]:
+    stage = next((each for each in launch.graph.named("train") if each.epoch == epoch), None)
+    advantages = read_advantages(launch.run, launch.cfg, stage) if stage else {}
+    for sample in samples:
+        for item in sample.trajectories if sample.purpose == "train" else ():
+            item.advantage = advantages.get(advantage_key(item))
+        yield sample
 
 
 def rank(sample: Sample, worst_first: bool = False) -> tuple[bool, float]:
@@ -115,9 +135,9 @@ def _ends(ranked: list[T], count: int) -> list[T]:
 
 
 def records(sample: Sample, agents: list[str]) -> Iterator[dict[str, Any]]:
-    """Plain values, with one record for each agent."""
-    grade = sample.grade
-    for item in sample.action:
+    """Plain values, with one record for each agent, or for each turn of an episode."""
+    for item in sample.trajectories:
+        grade = item.grade
         yield {
             "epoch": sample.stage.epoch,
             "purpose": sample.purpose,
@@ -134,9 +154,12 @@ def records(sample: Sample, agents: list[str]) -> Iterator[dict[str, Any]]:
             "length": len(item.completion.tokens),
             "stop_reason": item.completion.stop_reason,
             **{name: getattr(grade, name, None) for name in ("reward", "correct", "verdict", "answer")},
+            "components": grade.components if grade else {},
+            "advantage": item.advantage,
             "feedback": item.feedback,
+            "ending": item.ending,
             "chunk_scores": item.chunk_scores,
-            "detail": sample.detail,
+            "detail": json.loads(grade.detail) if grade and grade.detail else {},
         }
 
 
@@ -146,8 +169,11 @@ def caption(sample: Sample, turns: int) -> str:
     parts = [f"task {item.task_id}", f"epoch {sample.stage.epoch}"]
     if sample.versions:
         parts.append("weights " + "+".join(map(str, sample.versions)))
-    if sample.stage.purpose:
+    if sample.stage.purpose or item.dataset:
         parts.append(" ".join(filter(None, (sample.purpose, item.dataset, item.variant))))
+    if count := len(sample.turns):
+        length = f"{count} turn{'s' * (count > 1)}"
+        return ", ".join([*parts, f"episode {item.sample}", length, f"ending {item.ending}"])
     if turns > 1:
         parts.append(f"turn {item.turn + 1}")
     after = "" if item.parent is None else f" (after {item.parent})"

@@ -30,6 +30,9 @@ class Attempt:
     truncated: bool
     # Every member in order, the last included. Empty for a lone agent.
     team: tuple[Member, ...] = ()
+    epoch: int = 0
+    # Counted from 0.
+    turn: int = 0
     # Set by the grader. For feedback: run these tests alone.
     revealed: slice | None = None
     # Likewise. For a reward: these tests earn no partial credit.

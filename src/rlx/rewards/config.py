@@ -2,27 +2,37 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from rlx.data.task import Kind
 from rlx.errors import RlxError, require, require_choice
+from rlx.plugins import is_file, is_reference
+from rlx.rewards.conventions import CONVENTIONS
 
-BUILT_IN = ("auto", "code", "code_levels", "math", "exact")
+BUILT_IN = ("auto", "code", "code_levels", "math", "exact", "puzzle", "reasoning_gym")
 NAMES = (*BUILT_IN, "python")
 RUN_TESTS = ("code", "code_levels")
 # These never change a reward, so a run's identity leaves them out.
-RESOURCE_KEYS = ("workers", "max_error_share", "sandbox.readable", "sandbox.allow_unisolated")
+RESOURCE_KEYS = ("workers", "max_error_share", "trial_rows", "sandbox.readable", "sandbox.allow_unisolated")
+_AUTO: dict[Kind, str] = {"math": "math", "function": "code", "stdio": "code", "text": "exact"}
+_AUTO |= {"countdown": "puzzle", "sudoku": "puzzle", "reasoning_gym": "reasoning_gym"}
+_FUNCTION = "FILE.py:NAME or package.module:NAME"
 
 
 class Term(NamedTuple):
     """One part of the weighted sum."""
 
     weight: float
-    # A built-in reward's name, or FILE.py:NAME.
+    # A built-in reward's name, FILE.py:NAME or package.module:NAME.
     reward: str
 
     @property
     def is_built_in(self) -> bool:
         return self.reward in BUILT_IN
+
+
+def reward_for(term: Term, kind: Kind) -> str:
+    return _AUTO[kind] if term.reward == "auto" else term.reward
 
 
 @dataclass(kw_only=True)
@@ -70,14 +80,28 @@ class RewardConfig:
 
     # The main reward, which alone decides `correct`. `auto` picks code, math or exact by the kind of task.
     name: str = "auto"
-    # FILE.py:NAME, for name=python.
+    # FILE.py:NAME or package.module:NAME, for name=python.
     function: str | None = None
+    # Keyword arguments for that function: +reward.function_options.NAME=VALUE.
+    function_options: dict[str, Any] = field(default_factory=dict)
+    # How your functions are called: rlx, trl, verl, verl_batch or comlrl. `auto` goes by their parameters.
+    convention: str = "auto"
+    # Whether a function written for TRL gets chat messages or strings. None: by the data and the function.
+    chat_messages: bool | None = None
+    # Rows that your functions are tried on before anything is queued.
+    trial_rows: int = 3
     # The main reward's weight in the sum.
     weight: float = 1.0
     # More terms, each WEIGHT*REWARD with a built-in name or FILE.py:NAME: [0.2*style.py:brief,0.5*exact].
     plus: list[str] = field(default_factory=list)
     # Code earns the fraction of tests passed, instead of 1 for all of them and 0 otherwise.
     partial_credit: bool = False
+    # The absolute or relative error allowed in a decimal that a program prints, unless the task states one.
+    float_tolerance: float = 1e-6
+    # Compare what a program prints in any letter case. Yes and no always are.
+    ignore_case: bool = False
+    # FILE.py:NAME of NAME(input, expected, output), which judges what a program prints. Runs in the sandbox.
+    checker: str | None = None
     # code_levels pays for teamwork only when every test passes. With false, as published, one test is enough.
     bonus_needs_all_tests: bool = True
     # A completion is correct when the main reward, before any weight, is at least this.
@@ -102,18 +126,24 @@ class RewardConfig:
     def check(self, key: str) -> None:
         require_choice(f"{key}.name", self.name, NAMES)
         if self.name == "python":
-            require(_is_function(self.function or ""), f"{key}.function", self.function, "FILE.py:NAME")
+            require(is_reference(self.function), f"{key}.function", self.function, _FUNCTION)
         elif self.function is not None:
             raise RlxError(
                 f"{key}.function is set, but the {self.name} reward would not call it. Add {key}=python to "
                 f"use it alone, or add it to the {self.name} reward with {key}.plus=[1*{self.function}]."
             )
+        elif self.function_options:
+            raise RlxError(f"{key}.function_options are for {key}.function, which is not set. Remove them.")
+        require_choice(f"{key}.convention", self.convention, ("auto", *CONVENTIONS))
+        require(0 <= self.trial_rows <= 1000, f"{key}.trial_rows", self.trial_rows, "from 0 to 1000")
+        is_checker = self.checker is None or (is_reference(self.checker) and is_file(self.checker))
+        require(is_checker, f"{key}.checker", self.checker, "FILE.py:NAME")
         for text in self.plus:
-            expected = f"WEIGHT*REWARD, where REWARD is FILE.py:NAME or one of {', '.join(BUILT_IN)}"
+            expected = f"WEIGHT*REWARD, where REWARD is {_FUNCTION}, or one of {', '.join(BUILT_IN)}"
             require(_parse_term(text), f"{key}.plus", text, expected)
         for name in ("weight", "correct_at", "scale", "shift"):
             require(math.isfinite(getattr(self, name)), f"{key}.{name}", getattr(self, name), "finite")
-        for name in ("truncation_penalty", "jitter"):
+        for name in ("truncation_penalty", "jitter", "float_tolerance"):
             require(0 <= getattr(self, name) < math.inf, f"{key}.{name}", getattr(self, name), "0 or more")
         require(self.scale != 0, f"{key}.scale", self.scale, "other than 0, which makes all rewards equal")
         require(
@@ -136,11 +166,6 @@ class RewardConfig:
         return [Term(self.weight, self.function or self.name), *filter(None, map(_parse_term, self.plus))]
 
 
-def _is_function(reward: str) -> bool:
-    file, _, name = reward.rpartition(":")
-    return file.endswith(".py") and name.isidentifier()
-
-
 def _parse_term(text: str) -> Term | None:
     number, star, reward = (part.strip() for part in text.partition("*"))
     if not star:
@@ -149,5 +174,5 @@ def _parse_term(text: str) -> Term | None:
         weight = float(number)
     except ValueError:
         return None
-    possible = math.isfinite(weight) and (reward in BUILT_IN or _is_function(reward))
+    possible = math.isfinite(weight) and (reward in BUILT_IN or is_reference(reward))
     return Term(weight, reward) if possible else None

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rlx.data.task import Kind
-from rlx.errors import RlxError, require, require_choice
+from rlx.errors import RlxError, require
+from rlx.plugins import is_reference, require_plugin
 from rlx.rewards.config import RUN_TESTS
 
 LEVEL_MODES = ("level_passed", "level_feedback")
@@ -16,7 +17,10 @@ _KINDS = {mode: {"function"} for mode in LEVEL_MODES} | {"expert_edits": {"funct
 @dataclass(kw_only=True)
 class FeedbackConfig:
     # plain, passed, level_passed, level_feedback or expert_edits. auto: level_feedback, or else passed.
+    # Or your own function, as FILE.py:NAME.
     mode: str = "auto"
+    # Your function's text is an agent's whole next prompt, as in CoMLRL, and not one more turn of its chat.
+    whole_prompt: bool = False
     # The tests that feedback may reveal: the first n, the last -n, or with 0, null or `all` every one.
     sandbox_slice: int | str | None = 1
     # Tests whose source level_feedback shows earn partial credit too, so that hard-coding them pays.
@@ -25,7 +29,9 @@ class FeedbackConfig:
     max_characters: int = 1200
 
     def check(self, key: str) -> None:
-        require_choice(f"{key}.mode", self.mode, MODES)
+        require_plugin(f"{key}.mode", self.mode, MODES)
+        fits = is_reference(self.mode) or not self.whole_prompt
+        require(fits, f"{key}.whole_prompt", True, f"false unless {key}.mode is your own function")
         require(
             self.sandbox_slice is None or re.fullmatch(r"all|[+-]?[0-9]{1,9}", str(self.sandbox_slice)),
             f"{key}.sandbox_slice",

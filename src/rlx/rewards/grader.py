@@ -1,32 +1,35 @@
 """Grades attempts: each term of the reward in a worker, then their sum."""
 
-import json
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from rlx.data.task import Kind
 from rlx.errors import RlxError
 from rlx.rewards.attempt import Attempt
-from rlx.rewards.config import RUN_TESTS, RewardConfig, Term
+from rlx.rewards.config import RUN_TESTS, RewardConfig, reward_for
 from rlx.rewards.feedback import FeedbackConfig
-from rlx.rewards.pool import Job, Pool, Worker
+from rlx.rewards.loaded import WorkerSetup
+from rlx.rewards.pool import GradingWorker, Pool
 from rlx.rewards.remarks import messages
-from rlx.rewards.worker import Setup
-from rlx.seeds import derive_seed
-from rlx.trajectory import Grade, Verdict
+from rlx.rewards.terms import TermGrader, TermRequest
+from rlx.rewards.total import add_up, detail_of, is_skipped
+from rlx.trajectory import Grade
 
-__all__ = ["Attempt", "Grader", "check_grader_errors", "reward_for"]
+__all__ = ["Attempt", "Grader", "check_grader_errors", "check_timeouts", "reward_for"]
 
-_AUTO: dict[Kind, str] = {"math": "math", "function": "code", "stdio": "code", "text": "exact"}
+# So many samples that all time out are no accident.
+_MANY_TIMEOUTS = 8
 
 
 class Grader:
     """Workers start when first needed and stay warm until it is closed. Programs cannot see `hidden`.
 
     `feedback` is only for a run of several turns, since the tests that it shows earn no partial credit.
+    A task of a dataset in `by_dataset` is graded under that reward, and any other under `cfg`.
+    With `stop_on_timeouts`, grading raises as soon as a reward proves unable to finish in time.
     """
 
     def __init__(
@@ -35,14 +38,23 @@ class Grader:
         sources: Mapping[str, str],
         feedback: FeedbackConfig | None = None,
         *,
+        by_dataset: Mapping[str, RewardConfig] | None = None,
+        stop_on_timeouts: bool = False,
         workers: int | None = None,
         hidden: Sequence[Path] = (),
-        started: Sequence[Worker] = (),
+        started: Sequence[GradingWorker] = (),
     ) -> None:
-        self._cfg, self._terms = cfg, cfg.terms()
         self._feedback = feedback
-        setup = Setup(cfg, dict(sources), [Path(path).absolute() for path in hidden])
-        self._pool = Pool(setup, workers or cfg.workers or usable_cpus(), started)
+        paths, size = [Path(path).absolute() for path in hidden], workers or cfg.workers or usable_cpus()
+
+        def term_grader(key: str, own: RewardConfig, started: Sequence[GradingWorker] = ()) -> TermGrader:
+            pool = Pool(WorkerSetup(own, dict(sources), paths, key), own.workers or size, started)
+            return TermGrader(pool, stop_on_timeouts=stop_on_timeouts)
+
+        self._graders: dict[str | None, TermGrader] = {
+            None: term_grader("reward", replace(cfg, workers=size), started),
+            **{name: term_grader(f"rewards.{name}", own) for name, own in (by_dataset or {}).items()},
+        }
 
     def __enter__(self) -> Self:
         return self
@@ -51,96 +63,75 @@ class Grader:
         self.close()
 
     def close(self) -> None:
-        self._pool.close()
+        for grader in self._graders.values():
+            grader.pool.close()
 
     @property
     def notes(self) -> list[str]:
-        """Lines to show about the rewards loaded so far, such as the sandbox's protections."""
-        return self._pool.notes
+        """Lines to show about the rewards used so far: the sandbox, and how each function is called."""
+        return list(dict.fromkeys(note for grader in self._graders.values() for note in grader.pool.notes))
 
-    def load(self, kinds: Iterable[Kind]) -> None:
-        """Raise now whatever would keep the rewards for such tasks from starting."""
-        for reward in sorted({reward_for(term, kind) for kind in kinds for term in self._terms}):
-            self._pool.run([Job(reward, None)])
+    def load_functions(self) -> None:
+        """Raise now whatever would keep the user's functions from starting."""
+        for grader in self._graders.values():
+            for term in grader.terms:
+                if not term.is_built_in:
+                    grader.pool.load(term.reward)
 
     def grade(self, attempts: Iterable[Attempt]) -> list[Grade]:
         work = [
-            (attempt, [Job(reward_for(term, attempt.task.kind), attempt) for term in self._terms])
+            [TermRequest(reward_for(term, attempt.task.kind), attempt) for term in self._for(attempt).terms]
             for attempt in map(self._with_unpaid_tests, attempts)
         ]
-        self._pool.run([job for _, jobs in work for job in jobs])
-        return [self._combine(attempt, [job.grade for job in jobs if job.grade]) for attempt, jobs in work]
+        self._fill(request for requests in work for request in requests)
+        return list(map(self._total, work))
 
     def feedback(self, attempts: Sequence[Attempt], grades: Sequence[Grade]) -> list[list[str]]:
         """For each attempt, a message for each agent. Where tests decide, the revealed ones are run again by
         themselves and the grade is not read, so that nothing of the hidden ones can show."""
-        cfg, modes, jobs = self._feedback or FeedbackConfig(), [], list[Job]()
+        cfg, modes, requests = self._feedback or FeedbackConfig(), [], list[TermRequest]()
         assert cfg.mode != "expert_edits", "an expert gives that feedback"
         for attempt, grade in zip(attempts, grades, strict=True):
-            reward = reward_for(self._terms[0], attempt.task.kind)
+            reward = self._main_reward(attempt)
             modes.append(mode := cfg.mode_for(attempt.task.kind, reward))
             if mode == "plain" or (mode == "passed" and reward not in RUN_TESTS):
-                jobs.append(Job(reward, attempt, grade))
+                requests.append(TermRequest(reward, attempt, grade))
             else:
                 revealed = replace(attempt, revealed=cfg.revealed_tests())
-                jobs.append(Job(reward if reward in RUN_TESTS else "code", revealed))
-        reruns = [job for job in jobs if job.grade is None]
-        self._pool.run(reruns)
-        check_grader_errors([job.grade for job in reruns if job.grade], self._cfg)
+                requests.append(TermRequest(reward if reward in RUN_TESTS else "code", revealed))
+        reruns = [request for request in requests if request.grade is None]
+        self._fill(reruns)
+        check_grader_errors([request.grade for request in reruns if request.grade], self._graders[None].cfg)
         return [
-            messages(job.attempt, mode, job.grade, cfg)
-            for job, mode in zip(jobs, modes, strict=True)
-            if job.attempt and job.grade
+            messages(request.attempt, mode, request.grade, cfg)
+            for request, mode in zip(requests, modes, strict=True)
+            if request.grade
         ]
+
+    def _for(self, attempt: Attempt) -> TermGrader:
+        return self._graders.get(attempt.task.dataset, self._graders[None])
+
+    def _main_reward(self, attempt: Attempt) -> str:
+        return reward_for(self._for(attempt).terms[0], attempt.task.kind)
+
+    def _fill(self, requests: Iterable[TermRequest]) -> None:
+        shares = defaultdict(list)
+        for request in requests:
+            shares[self._for(request.attempt)].append(request)
+        for grader, share in shares.items():
+            grader.fill(share)
+
+    def _total(self, requests: Sequence[TermRequest]) -> Grade:
+        attempt = requests[0].attempt
+        grader = self._for(attempt)
+        return add_up(grader.cfg, grader.terms, attempt, [each.grade for each in requests if each.grade])
 
     def _with_unpaid_tests(self, attempt: Attempt) -> Attempt:
-        cfg, kind = self._feedback, attempt.task.kind
+        cfg = self._feedback
         if cfg is None or cfg.reward_revealed:
             return attempt
-        shows_sources = cfg.mode_for(kind, reward_for(self._terms[0], kind)) == "level_feedback"
+        shows_sources = cfg.mode_for(attempt.task.kind, self._main_reward(attempt)) == "level_feedback"
         return replace(attempt, unpaid=cfg.revealed_tests()) if shows_sources else attempt
-
-    def _combine(self, attempt: Attempt, parts: list[Grade]) -> Grade:
-        cfg, main = self._cfg, parts[0]
-        weighted = [term.weight * part.reward for term, part in zip(self._terms, parts, strict=True)]
-        # What is left to a completion that forfeits its reward. It must not escape its penalties so.
-        total, penalties = sum(weighted), sum(min(each, 0.0) for each in weighted)
-        correct = main.correct if cfg.name == "code_levels" else main.reward >= cfg.correct_at
-        verdict: Verdict = "passed" if correct else "wrong" if main.verdict == "passed" else main.verdict
-        detail = json.loads(main.detail or "{}")
-        # With a term unknown the sum is unknown, and that term may have been a penalty.
-        unfinished = [part for part in parts if part.verdict == "grader_error"] or [
-            part for part in parts if part.verdict == "timeout" and part.reward == 0
-        ]
-        if unfinished:
-            total, correct, verdict = penalties, False, unfinished[0].verdict
-            detail = json.loads(unfinished[0].detail or "{}")
-        if len(parts) > 1:
-            for part in parts[1:]:
-                if components := json.loads(part.detail or "{}").get("components"):
-                    detail["components"] = components
-            detail["terms"] = [
-                {"name": term.reward.rpartition(":")[2], "weight": term.weight, "reward": part.reward}
-                for term, part in zip(self._terms, parts, strict=True)
-            ]
-        if attempt.truncated and cfg.zero_truncated:
-            total = penalties
-        if cfg.jitter and self._terms[0].is_built_in:
-            texts = [member.text for member in attempt.team] or [attempt.text]
-            total += cfg.jitter * derive_seed("jitter", attempt.task.id, *texts) / 2**63
-        if attempt.truncated:
-            total -= cfg.truncation_penalty
-        return Grade(
-            reward=cfg.scale * total + cfg.shift,
-            correct=correct,
-            verdict=verdict,
-            answer=main.answer,
-            detail=json.dumps(detail) if detail else None,
-        )
-
-
-def reward_for(term: Term, kind: Kind) -> str:
-    return _AUTO[kind] if term.reward == "auto" else term.reward
 
 
 def usable_cpus() -> int:
@@ -150,13 +141,30 @@ def usable_cpus() -> int:
 
 
 def check_grader_errors(grades: Sequence[Grade], cfg: RewardConfig) -> None:
-    errors = [grade for grade in grades if grade.verdict == "grader_error"]
+    errors = [grade for grade in grades if grade.verdict == "grader_error" and not is_skipped(grade)]
     # In a small batch, one error may be a large share without being widespread.
     is_lone = len(errors) == 1 < len(grades) and cfg.max_error_share > 0
     if len(errors) > cfg.max_error_share * len(grades) and not is_lone:
-        first = json.loads(errors[0].detail or "{}").get("error")
         raise RlxError(
             f"The reward failed on {len(errors)} of {len(grades)} completions, more than "
             f"reward.max_error_share={cfg.max_error_share} allows. Correct the reward or the data. "
-            f"The first error: {first}"
+            f"The first error: {detail_of(errors[0]).get('error')}"
+        )
+
+
+def check_timeouts(grades: Sequence[Grade], cfg: RewardConfig) -> None:
+    """For a whole epoch's samples: if none was graded, whoever is at fault, nothing can be learnt."""
+    late = [grade for grade in grades if grade.verdict == "timeout"]
+    if len(grades) < _MANY_TIMEOUTS or any(g.verdict not in ("timeout", "grader_error") for g in grades):
+        return
+    if not late and all(map(is_skipped, grades)):
+        raise RlxError(
+            f"The reward returned None for all {len(grades)} samples of an epoch, so nothing can be learnt. "
+            "See with `rlx check` whether it can read the data's answers."
+        )
+    if late and len({grade.reward for grade in late}) == 1:
+        raise RlxError(
+            f"The reward timed out on every sample of an epoch ({len(late)}), so nothing can be learnt. "
+            f"Make it faster, or raise reward.deadline (now {cfg.deadline:g} s) or, for programs, "
+            "reward.sandbox.test_seconds. `rlx samples` shows what was graded."
         )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 
-from rlx.data.task import CodeTests, Kind, Task
+from rlx.data.task import GYM, PUZZLES, CodeTests, Kind, Task
 from rlx.errors import RlxError
 from rlx.rewards.config import RUN_TESTS, RewardConfig
 from rlx.rewards.feedback import LEVEL_MODES, FeedbackConfig, check_fit
@@ -34,11 +34,12 @@ def preflight(
     terms = cfg.terms()
     if not all(term.is_built_in for term in terms):
         # Loading a built-in reward proves nothing, and math-verify is slow to import.
-        functions = [term.reward for term in terms if not term.is_built_in]
-        only_functions = RewardConfig(name="python", function=functions[0], plus=functions[1:])
-        with Grader(only_functions, sources, workers=1) as grader:
-            grader.load(["text"])
-    if feedback_runs_tests or any(reward_for(term, kind) in RUN_TESTS for term in terms for kind in kinds):
+        with Grader(cfg, sources, workers=1) as grader:
+            grader.load_functions()
+    if feedback_runs_tests or {reward_for(term, kind) for term in terms for kind in kinds} & {
+        *RUN_TESTS,
+        GYM,
+    }:
         return _try_the_sandbox(cfg)
     return []
 
@@ -50,6 +51,13 @@ def check_fields(cfg: RewardConfig, kinds: set[Kind], fields: set[str]) -> None:
                 f"The code_levels reward is for function tasks, but the data has {min(unfit)} tasks. "
                 "Choose reward=auto, or a dataset such as humaneval or mbpp."
             )
+        if term.reward == "puzzle" and (others := kinds - {*PUZZLES}):
+            raise RlxError(
+                f"The puzzle reward is for Countdown and Sudoku, but the data has {min(others)} tasks. "
+                "Choose reward=auto."
+            )
+        if term.reward == GYM and (others := kinds - {GYM}):
+            raise RlxError(f"The {GYM} reward cannot grade {min(others)} tasks. Choose reward=auto.")
         rewards = {reward_for(term, kind) for kind in kinds}
         needs = {_NEEDS[reward] for reward in rewards if reward in _NEEDS}
         # In a mixture of code and other tasks no field is common to all, and each kind has its own.

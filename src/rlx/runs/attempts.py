@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rlx.errors import RlxError
 from rlx.runs.launch import EVERYTHING, Launch
+from rlx.runs.manifest import read_record
 from rlx.runs.publish import read_json, write_json
 
 
@@ -26,7 +27,12 @@ def _file(launch: Launch, work: str) -> Path:
 
 
 def last_attempt(launch: Launch, work: str) -> Attempt | None:
-    return Attempt(**read_json(file)) if (file := _file(launch, work)).exists() else None
+    return read_record(file, Attempt) if (file := _file(launch, work)).exists() else None
+
+
+def forget_attempts(launch: Launch, work: str) -> None:
+    """Once the work is published and its job has ended, since quotas count files."""
+    _file(launch, work).unlink(missing_ok=True)
 
 
 def count_attempt(launch: Launch, work: str, job_id: str) -> None:

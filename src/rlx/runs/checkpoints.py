@@ -1,50 +1,53 @@
-"""Which checkpoints stay, where a run resumes from, and its final model."""
+"""Which checkpoints stay, and where a run resumes from."""
 
 import logging
-import os
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from rlx.config.schema import Config
 from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit, weights_in_reach
 from rlx.runs.directory import Run
+from rlx.runs.final import final_is_whole, publish_final
+from rlx.runs.manifest import damage, is_published, read_manifest, read_object
 from rlx.runs.metrics import scores
-from rlx.runs.publish import (
-    MANIFEST,
-    clear_drafts,
-    damage,
-    discard,
-    is_published,
-    publishing,
-    read_json,
-    read_manifest,
-)
-from rlx.runs.timing import TIME
+from rlx.runs.publish import clear_drafts, discard
+
+__all__ = ["CHECKPOINT", "final_is_whole", "prune", "publish_final", "resume_point", "rewind"]
 
 log = logging.getLogger(__name__)
 
 # In a train stage's output. It tells a state that has gone missing from one that was never saved.
 CHECKPOINT = "_checkpoint.json"
+# A resume may run on a login node, so it reads only the ends of a larger checkpoint's files. The ranks that
+# load it read the rest.
+_READ_WHOLE_BYTES = 1e9
 
 
 def _train(epoch: int) -> Unit:
     return Unit(Stage("train", epoch))
 
 
-def resume_point(run: Run) -> int:
+def _damage(folder: Path) -> str | None:
+    return damage(folder, budget=_READ_WHOLE_BYTES)
+
+
+def resume_point(run: Run, passed_over: Callable[[str], None] = lambda problem: None) -> int:
     """The last epoch that training can continue from, or -1."""
     damaged = None
     for epoch in reversed(run.trained()):
-        if any(not damage(part) for part in run.saved_parts(_train(epoch + 1))):
+        if any(not _damage(part) for part in run.saved_parts(_train(epoch + 1))):
             return epoch
         # The warm start hands on no optimiser state.
         needed = [run.weights(epoch), run.state(epoch)] if epoch else [run.weights(0)]
-        was_saved = epoch == 0 or read_json(run.output(_train(epoch)) / CHECKPOINT)["with_state"]
-        if was_saved or is_published(run.state(epoch)):
-            problem = next(filter(None, map(damage, needed)), None)
+        record = run.output(_train(epoch)) / CHECKPOINT
+        if epoch == 0 or is_published(run.state(epoch)) or read_object(record, ["with_state"])["with_state"]:
+            problem = next(filter(None, map(_damage, needed)), None)
             if not problem and not (damaged and epoch == 0):
                 return epoch
+            # Only the newest state is kept, so older ones are missing as a matter of course.
+            if problem and (not damaged or is_published(run.state(epoch))):
+                passed_over(problem)
             damaged = damaged or problem
     if damaged:
         raise RlxError(
@@ -56,17 +59,21 @@ def resume_point(run: Run) -> int:
 
 def rewind(run: Run, graph: Graph) -> None:
     """Go back to the last optimiser state, and drop what came from anything lost. Nothing may be running."""
-    settled = resume_point(run)
+    problems: list[str] = []
+    settled = resume_point(run, problems.append)
+    for problem in problems:
+        log.warning("%s. Going back to the checkpoint of epoch %d.", problem, settled)
     for epoch in reversed(run.epochs()):
         if epoch > settled:
             if run.published(_train(epoch)):
-                log.warning("Epoch %d will be trained again: its optimiser state was not kept.", epoch)
+                log.warning("Epoch %d will be trained again: it has no whole optimiser state.", epoch)
             # The stage's own output goes first, because it is what vouches for the other two.
             for folder in (run.output(_train(epoch)), run.state(epoch), run.weights(epoch)):
                 discard(folder)
         for parent in _output_parents(run, epoch):
             clear_drafts(parent)
-    clear_drafts(run.path)
+    for parent in (run.path, run.kept_models):
+        clear_drafts(parent)
     while _discard_damaged_inputs(run, graph):
         pass
     for epoch in run.epochs():
@@ -86,12 +93,13 @@ def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
     pending = run.pending(graph)
     found = False
     for unit in dict.fromkeys(source for waiting in pending for source in waiting.inputs):
-        if unit.stage.name != "train" and run.published(unit) and (problem := damage(run.output(unit))):
+        if unit.stage.name != "train" and run.published(unit) and (problem := _damage(run.output(unit))):
             log.warning("%s. It will be made again.", problem)
             discard(run.output(unit))
             found = True
     for part in (part for unit in pending for part in run.saved_parts(unit)):
-        if damage(part):
+        if problem := _damage(part):
+            log.warning("%s. It will be made again.", problem)
             discard(part)
     return found
 
@@ -123,7 +131,7 @@ def prune(run: Run, cfg: Config, graph: Graph) -> None:
     kept |= weights_in_reach(cfg, states[-1]) | weights_in_reach(cfg, trained[-1])
     kept |= {epoch for epoch in trained if keep.every and epoch % keep.every == 0}
     if keep.best and set(stored) - kept:
-        score = scores(run, graph)
+        score = scores(run, graph, cfg)
         ranked = sorted(score, key=lambda epoch: (score[epoch], epoch), reverse=True)
         # An epoch after the last state may yet be lost, so the best before it stay too.
         kept |= {*ranked[: keep.best], *[epoch for epoch in ranked if epoch <= states[-1]][: keep.best]}
@@ -136,37 +144,3 @@ def prune(run: Run, cfg: Config, graph: Graph) -> None:
         discard(run.reward_weights(epoch))
     for epoch in trained[:-1] if cfg.trainer.lora.rank else ():
         discard(run.output(Unit(Stage("merge", epoch))))
-
-
-def final_is_whole(run: Run) -> bool:
-    """Its other files are the user's to edit."""
-    return not damage(run.final, suffix=".safetensors")
-
-
-def publish_final(run: Run, cfg: Config, graph: Graph) -> None:
-    if final_is_whole(run):
-        return
-    merged = [run.output(*stage.units) for stage in graph.named("merge")]
-    trained = [run.weights(stage.epoch) for stage in graph.named("train")[-1:]]
-    latest = next(iter(merged + trained), None)
-    if latest and (problem := damage(latest)):
-        raise RlxError(f"{problem}.")
-    discard(run.final)
-    with publishing(run.final) as draft:
-        for agent in cfg.agents():
-            _copy_model(
-                latest / agent.folder if latest else run.source(cfg, agent.name), draft / agent.folder
-            )
-
-
-def _copy_model(source: Path, target: Path) -> None:
-    target.mkdir(exist_ok=True)
-    for file in source.iterdir():
-        if file.is_file() and file.name not in (MANIFEST, TIME):
-            try:
-                # Weights are large and never edited; the rest is copied so that editing it is harmless.
-                (os.link if file.suffix == ".safetensors" else shutil.copyfile)(
-                    file.resolve(), target / file.name
-                )
-            except OSError:
-                shutil.copyfile(file, target / file.name)

@@ -1,11 +1,15 @@
 """Records and copies the code that a launch runs."""
 
 import hashlib
+import marshal
 import platform
 import shutil
 import subprocess
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER, cache_from_source, source_hash
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +18,31 @@ _LIBRARIES = (
     *("rlx", "torch", "transformers", "tokenizers", "safetensors", "deepspeed", "numpy"),
     *("pyarrow", "math-verify", "mlflow", "hydra-core", "submitit"),
 )
+_CHECKED_BY_HASH = (0b11).to_bytes(4, "little")
 
 
 @cache
 def _sources() -> dict[Path, bytes]:
     """Read once, so that every run of a sweep gets the same code, however late it starts."""
     return {file.relative_to(PACKAGE): file.read_bytes() for file in sorted(PACKAGE.rglob("*.py"))}
+
+
+@cache
+def _bytecode() -> dict[Path, bytes]:
+    """Without it, every process would compile the copy anew wherever Python may not write its own.
+
+    It is the package's own, where that is up to date, in the form that is checked by content (PEP 552).
+    """
+    found = {}
+    for name, text in _sources().items():
+        file = PACKAGE / name
+        # A file that has been edited since it was read is compiled by whoever imports its copy.
+        with suppress(OSError, SyntaxError):
+            code = SourceFileLoader(file.stem, str(file)).get_code(file.stem)
+            if code and file.read_bytes() == text:
+                target = name.parent / "__pycache__" / Path(cache_from_source(name)).name
+                found[target] = MAGIC_NUMBER + _CHECKED_BY_HASH + source_hash(text) + marshal.dumps(code)
+    return found
 
 
 @cache
@@ -40,7 +63,7 @@ def describe_code() -> dict[str, Any]:
 
 def copy_code(folder: Path) -> None:
     """Make `folder` a place to import rlx from."""
-    for name, text in _sources().items():
+    for name, text in (_sources() | _bytecode()).items():
         (target := folder / "rlx" / name).parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(text)
 

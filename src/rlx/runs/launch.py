@@ -6,32 +6,30 @@ import uuid
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from rlx.config.convert import build, read_yaml, to_yaml
+from rlx.config.convert import build, to_yaml
 from rlx.config.schema import Config
 from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit, plan
 from rlx.runs.code import copy_code, describe_code
 from rlx.runs.directory import Run
+from rlx.runs.manifest import DamagedFile, is_published, read_manifest, read_object, read_record
 from rlx.runs.owner import Owner
-from rlx.runs.publish import (
-    AlreadyPublished,
-    is_published,
-    publishing,
-    read_json,
-    read_manifest,
-    replace_text,
-    write_json,
-)
+from rlx.runs.place import numbered
+from rlx.runs.publish import AlreadyPublished, publishing, replace_text, write_json
+from rlx.runs.settings import read_settings
+from rlx.runs.stopping import shortened
 
 # Stands for every unit in the one job of an allocation.
 EVERYTHING = "everything"
+Ending = Literal["completed", "failed", "cancelled"]
+_RECORDED = ("launcher", "token", "started", "owner", "inside_job", "restarts", "user", "code")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    state: Literal["completed", "failed", "cancelled"]
+    state: Ending
     cause: str | None = None
     stage: str | None = None
     epoch: int | None = None
@@ -39,6 +37,10 @@ class Outcome:
     log: str | None = None
     # Nothing is wrong with the run, but its next jobs must be submitted from a login node.
     needs_login_node: bool = False
+
+    def __post_init__(self) -> None:
+        if self.state not in get_args(Ending):
+            raise ValueError(f"A launch cannot end as {self.state!r}.")
 
     @classmethod
     def failure(cls, cause: str, stage: Stage | None, log: str | None = None) -> "Outcome":
@@ -56,7 +58,7 @@ class Launch:
 
     @classmethod
     def all(cls, run: Run) -> list["Launch"]:
-        return [cls(run, int(folder.name)) for folder in sorted(run.path.glob("launches/[0-9]*"))]
+        return [cls(run, number) for number in numbered(run.path / "launches")]
 
     @classmethod
     def latest(cls, run: Run) -> "Launch | None":
@@ -65,6 +67,7 @@ class Launch:
     @classmethod
     def claim(cls, run: Run, after: "Launch | None", cfg: Config, **details: Any) -> "Launch":
         """Of several processes that saw the same last launch, one gets the next."""
+        run.settle()
         launch = cls(run, after.number + 1 if after else 1)
         record = details | {
             "token": uuid.uuid4().hex[:8],
@@ -76,12 +79,12 @@ class Launch:
             "code": describe_code(),
         }
         try:
-            with publishing(launch.path) as draft:
+            # Syncing hundreds of small files would take longer than all the rest, and a resume copies anew.
+            with publishing(launch.path, last=lambda draft: copy_code(draft / "code")) as draft:
                 write_json(draft / "launch.json", record)
                 (draft / "config.yaml").write_text(to_yaml(cfg), encoding="utf-8")
                 (draft / "heartbeat").touch()
                 (draft / "logs").mkdir()
-                copy_code(draft / "code")
         except AlreadyPublished as error:
             raise RlxError(f"{run.path} is already active: another command has just launched it.") from error
         replace_text(run.path / "config.yaml", to_yaml(cfg))
@@ -93,24 +96,44 @@ class Launch:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        return dict(read_json(self.path / "launch.json"))
+        try:
+            return read_object(self.path / "launch.json", _RECORDED)
+        except (DamagedFile, FileNotFoundError) as error:
+            problem = error if isinstance(error, DamagedFile) else f"{error.filename} is missing."
+            raise DamagedFile(
+                f"{problem} Restore it. Or, once its jobs have ended, delete {self.path} and resume."
+            ) from error
 
-    @cached_property
+    @property
     def cfg(self) -> Config:
-        return build(read_yaml(self.path / "config.yaml"))
+        return shortened(self.run, self._asked)
 
     @cached_property
+    def _asked(self) -> Config:
+        return build(read_settings(self.path, self.run.path if self == self.latest(self.run) else None))
+
+    @property
     def graph(self) -> Graph:
-        return plan(self.cfg)
+        return self._whole_graph if (cfg := self.cfg) is self._asked else plan(cfg)
+
+    @cached_property
+    def _whole_graph(self) -> Graph:
+        return plan(self._asked)
 
     @property
     def launcher(self) -> str:
         return str(self.record["launcher"])
 
     @property
+    def inherited(self) -> bool:
+        """Whether it came with a copy of the run's folder. Its jobs and processes are then the original's."""
+        return bool(self.run.copied_from and self.number <= self.run.copied_from["launches"])
+
+    @property
     def token(self) -> str:
         """Ends the name of each of its Slurm jobs, so that the queue alone can tell which they are."""
-        return str(self.record["token"])
+        # No job has this token, so nothing that is done to a copy reaches the original's jobs.
+        return "inherited" if self.inherited else str(self.record["token"])
 
     def pending(self) -> list[Unit]:
         return self.run.pending(self.graph)
@@ -120,7 +143,7 @@ class Launch:
 
     def windows(self) -> list[dict[str, str]]:
         """For each submission so far, the job of every unit that was then in the queue."""
-        return [read_json(file) for file in sorted(self.path.glob("windows/[0-9]*.json"))]
+        return [read_object(file) for file in sorted(self.path.glob("windows/[0-9]*.json"))]
 
     def window_file(self, number: int) -> Path:
         return self.path / "windows" / f"{number:06d}.json"
@@ -129,8 +152,19 @@ class Launch:
         return {path: job for window in self.windows() for path, job in window.items()}
 
     def outcome(self) -> Outcome | None:
-        folder = self.path / "outcome"
-        return Outcome(**read_json(folder / "outcome.json")) if is_published(folder) else None
+        """A damaged record counts as a failure, which a resume mends."""
+        try:
+            return self.recorded_outcome()
+        except DamagedFile as error:
+            return Outcome("failed", f"{error} How the run ended is unknown, and a resume finds out.")
+
+    def recorded_outcome(self) -> Outcome | None:
+        file = self.path / "outcome" / "outcome.json"
+        if not is_published(file.parent):
+            return None
+        if not file.exists():
+            raise DamagedFile(f"{file} is missing.")
+        return read_record(file, Outcome)
 
     @property
     def ended(self) -> float:

@@ -8,15 +8,32 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from rlx.checksums import TAIL_BYTES, Checksum, checksum, recall
 from rlx.errors import RlxError
+from rlx.runs.manifest import MANIFEST, Manifest, damage, is_published, read_json, read_manifest
 from rlx.world import World
 
-# The underscore makes Parquet readers pass over it.
-MANIFEST = "_manifest.json"
+__all__ = [
+    "MANIFEST",
+    "AlreadyPublished",
+    "appears",
+    "clear_drafts",
+    "damage",
+    "discard",
+    "hidden_beside",
+    "is_disk_full",
+    "is_published",
+    "publishing",
+    "read_json",
+    "read_manifest",
+    "replace_text",
+    "write_json",
+]
+
 _ALONE = World()
 
 
@@ -24,56 +41,38 @@ class AlreadyPublished(RlxError):
     """Another process got there first."""
 
 
-@dataclass(frozen=True)
-class Manifest:
-    id: str
-    published: float
-    # The id of each output that this one was made from, by its path in the run.
-    inputs: dict[str, str]
-    sizes: dict[str, int]
-
-
-def is_published(folder: Path) -> bool:
-    return (folder / MANIFEST).exists()
-
-
-def read_manifest(folder: Path) -> Manifest:
-    return Manifest(**read_json(folder / MANIFEST))
-
-
-def damage(folder: Path, suffix: str = "") -> str | None:
-    """What is wrong with a published folder, if anything."""
-    if not is_published(folder):
-        return f"{folder} is missing"
-    try:
-        sizes = read_manifest(folder).sizes
-        for name, size in sizes.items():
-            if name.endswith(suffix) and (found := (folder / name).stat().st_size) != size:
-                return f"{folder / name} is damaged: it has {found} bytes and was written with {size}"
-    except FileNotFoundError as error:
-        return f"{error.filename} is missing"
-    except RlxError as error:
-        return str(error).rstrip(".")
-    return None
-
-
 @contextmanager
 def publishing(
-    target: Path, inputs: Mapping[str, str] | None = None, world: World = _ALONE
+    target: Path,
+    inputs: Mapping[str, str] | None = None,
+    world: World = _ALONE,
+    *,
+    draft: Path | None = None,
+    timing: Callable[[], dict[str, Any]] | None = None,
+    last: Callable[[Path], None] = lambda draft: None,
 ) -> Iterator[Path]:
-    """Yield a hidden folder for all ranks to fill, then give it the name `target` in one rename."""
-    draft = world.broadcast(_hidden_beside(target))
+    """Yield a hidden folder for all ranks to fill, then give it the name `target` in one rename.
+
+    `draft` is that folder, where the ranks have agreed on it earlier. The leader calls `timing` and then
+    `last` just before the rename, when the folder is whole. What `last` adds is neither synced nor listed.
+    """
+    draft = draft or world.broadcast(hidden_beside(target))
     try:
         draft.mkdir(parents=True, exist_ok=True)
         yield draft
-        # Each rank lists what it sees, since on NFS it may not see the others' files yet.
-        world.barrier()
-        sizes: dict[str, int] = {}
-        for seen in world.gather(_flush(draft)):
-            sizes |= {name: max(size, sizes.get(name, 0)) for name, size in seen.items()}
+        files = _flush(draft, world)
         if world.leads:
-            manifest = Manifest(uuid.uuid4().hex, time.time(), dict(inputs or {}), sizes)
+            manifest = Manifest(
+                uuid.uuid4().hex,
+                time.time(),
+                dict(inputs or {}),
+                {name: file.size for name, file in files.items()},
+                {name: file.whole for name, file in files.items()},
+                {name: file.tail for name, file in files.items() if file.size > TAIL_BYTES},
+                timing() if timing else None,
+            )
             _write_durably(draft / MANIFEST, json.dumps(asdict(manifest), indent=1))
+            last(draft)
             _rename_once(draft, target)
             _sync(target.parent)
         world.barrier()
@@ -93,7 +92,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 def discard(folder: Path) -> None:
     """Remove a folder so that no half of it is ever seen under its name."""
-    trash = _hidden_beside(folder)
+    trash = hidden_beside(folder)
     try:
         folder.rename(trash)
     except FileNotFoundError:
@@ -109,7 +108,7 @@ def clear_drafts(parent: Path) -> None:
 
 def replace_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _hidden_beside(path)
+    draft = hidden_beside(path)
     try:
         _write_durably(draft, text)
         draft.replace(path)
@@ -119,13 +118,6 @@ def replace_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     replace_text(path, json.dumps(value, indent=1) + "\n")
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise RlxError(f"{path} is damaged: it is not whole JSON.") from error
 
 
 def appears(path: Path, patience: float, give_up: Callable[[], bool] = lambda: False) -> bool:
@@ -140,7 +132,8 @@ def appears(path: Path, patience: float, give_up: Callable[[], bool] = lambda: F
     return True
 
 
-def _hidden_beside(path: Path) -> Path:
+def hidden_beside(path: Path) -> Path:
+    """A name that readers pass over, and that `clear_drafts` removes."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.draft")
 
 
@@ -153,11 +146,27 @@ def _rename_once(draft: Path, target: Path) -> None:
         raise
 
 
-def _flush(folder: Path) -> dict[str, int]:
-    files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    for path in files:
+def _flush(folder: Path, world: World) -> dict[str, Checksum]:
+    """Collective. Puts every file on the disk, and returns their checksums. Each is taken once."""
+    world.barrier()
+    own = recall(folder)
+    # Each rank lists what it sees, since on NFS it may not see the others' files yet.
+    seen = {path: path.stat().st_size for path in folder.rglob("*") if path.is_file()}
+    gathered = world.gather((own, seen))
+    files = {path: known for theirs, _ in gathered for path, known in theirs.items()}
+    # Any rank may have written these.
+    unclaimed = sorted({path for _, sizes in gathered for path in sizes} - files.keys())
+    for path in (*own, *filter(seen.__contains__, unclaimed)):
         _sync(path)
-    return {str(path.relative_to(folder)): path.stat().st_size for path in files}
+    mine = {}
+    for place, path in enumerate(unclaimed):
+        views = [sizes.get(path, -1) for _, sizes in gathered]
+        able = [rank for rank, size in enumerate(views) if size == max(views)]
+        if able[place % len(able)] == world.rank:
+            mine[path] = checksum(path)
+    for theirs in world.gather(mine):
+        files |= theirs
+    return {str(path.relative_to(folder)): files[path] for path in sorted(files)}
 
 
 def _write_durably(path: Path, text: str) -> None:

@@ -1,16 +1,22 @@
 """How long each stage queued, loaded and worked. Unlike its other metrics, these differ from run to run."""
 
+import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import takewhile
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from rlx.plan import Stage
 from rlx.runs.directory import Run
-from rlx.runs.publish import damage, read_json, read_manifest, write_json
+from rlx.runs.manifest import DamagedFile, is_published, read_manifest, read_record
 
+log = logging.getLogger(__name__)
+
+# Where early releases kept what is now in the manifest.
 TIME = "_time.json"
 
 
@@ -55,22 +61,36 @@ class Clock:
         yield
         self._loading += time.time() - before
 
-    def record(self, output: Path, inputs: Sequence[Path], tokens: float) -> None:
-        ready = max([self._launched, *(read_manifest(folder).published for folder in inputs)])
+    def span(self, inputs: Sequence[Path], tokens: float) -> dict[str, Any]:
+        """For the manifest of an output that is about to be published."""
+        # A checkpoint that is written in the background is published well after its stage has ended.
+        made = (
+            each.timing["ended"] if each.timing else each.published for each in map(read_manifest, inputs)
+        )
+        ready = max([self._launched, *made])
         # A lane's first stage may have waited for the other lane since the process began.
         started = max(self._started, ready)
         loading = max(0.0, self._loading - (started - self._started))
-        write_json(
-            output / TIME, asdict(Span(ready or started, started, time.time(), loading, *self._share, tokens))
-        )
+        return asdict(Span(ready or started, started, time.time(), loading, *self._share, tokens))
 
 
 def spans(run: Run, stage: Stage) -> list[Span]:
     """One for each unit, or none until all are published."""
-    folders = [run.output(unit) for unit in stage.units]
-    if any(damage(folder, suffix=TIME) or not (folder / TIME).exists() for folder in reversed(folders)):
-        return []
-    return [Span(**read_json(folder / TIME)) for folder in folders]
+    found = list(takewhile(bool, (span_of(run.output(unit)) for unit in reversed(stage.units))))
+    return list(filter(None, reversed(found))) if len(found) == len(stage.units) else []
+
+
+def span_of(folder: Path) -> Span | None:
+    if not is_published(folder):
+        return None
+    try:
+        manifest = read_manifest(folder)
+        if TIME in manifest.sizes:
+            return read_record(folder / TIME, Span)
+    except (DamagedFile, FileNotFoundError) as error:
+        log.warning("A stage's times are left out: %s", error)
+        return None
+    return Span(**manifest.timing) if manifest.timing else None
 
 
 def gpu_seconds(found: Sequence[Span]) -> float:

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from rlx.config.schema import Config
-from rlx.trajectory import Grade, Trajectory, Verdict
-from rlx.tree import grouped
+from rlx.trajectory import EpisodeEnding, Grade, Trajectory, Verdict
+from rlx.tree import episode_grade, episodes_of, grouped
 
 Sums = dict[str, float]
 # Sums under these names are reported as they are.
-_COUNTS = ("samples", "tasks", "verdict/", "judge/", "expert/")
+_COUNTS = ("samples", "tasks", "verdict/", "ending/", "judge/", "expert/")
 
 
 def annotated(grade: Grade | None, **notes: Any) -> Grade:
@@ -23,23 +23,35 @@ def annotated(grade: Grade | None, **notes: Any) -> Grade:
 
 
 def training_metrics(trajectories: Sequence[Trajectory], cfg: Config) -> dict[str, float]:
-    """Over all of an epoch's joint actions, and for each turn and agent."""
-    totals = {"": _outcomes(trajectories) | _lengths(trajectories)} | _by_agent(trajectories, cfg, "")
+    """Over all of an epoch's joint actions, and for each turn, agent and dataset."""
+    totals = {"": _sums(trajectories)} | _by_agent(trajectories, cfg, "")
     if cfg.rollout.turns > 1:
         for turn, items in grouped(trajectories, lambda item: item.turn).items():
-            totals[f"turn_{turn + 1}/"] = _outcomes(items) | _lengths(items)
-    return {prefix + name: value for prefix, sums in totals.items() for name, value in average(sums).items()}
+            totals[f"turn_{turn + 1}/"] = _sums(items)
+    by_dataset = {
+        f"{name or cfg.dataset.name}/": _sums(items)
+        for name, items in grouped(trajectories if cfg.datasets else [], lambda item: item.dataset).items()
+    }
+    totals |= by_dataset
+    values = {
+        prefix + name: value for prefix, sums in totals.items() for name, value in average(sums).items()
+    }
+    # A part of one dataset's reward is not 0 in the others.
+    for name in (name for name in totals[""] if by_dataset and name.startswith("components/")):
+        values[name] = totals[""][name] / sum(sums["samples"] for sums in by_dataset.values() if name in sums)
+    return values
 
 
 def evaluation_totals(trajectories: Sequence[Trajectory], cfg: Config) -> dict[str, Sums]:
     """By the start of their metrics' names. A score is the last turn's, unless it names another."""
-    found = grouped(trajectories, lambda item: (item.dataset, item.variant, item.turn))
+    # An episode is scored whole.
+    found = grouped(trajectories, lambda item: (item.dataset, item.variant, 0 if item.ending else item.turn))
     totals: dict[str, Sums] = {}
-    for dataset in (None, *cfg.eval.datasets):
+    for dataset in (None, *cfg.eval_sets()):
         for variant in cfg.variants():
             prefix = f"{dataset}/{variant}/" if dataset else f"{variant}/"
             turns = [found.get((dataset, variant, turn), []) for turn in range(cfg.rollout.turns)]
-            sums = [_outcomes(items) | _lengths(items) | _by_task(items) for items in turns]
+            sums = [_sums(items) | _by_task(items) for items in turns]
             totals |= {prefix: sums[-1]} | _by_agent(turns[-1], cfg, prefix)
             for turn in range(len(turns)) if len(turns) > 1 else ():
                 to_go = sum(later["reward"] for later in sums[turn:])
@@ -55,7 +67,10 @@ def average(sums: Mapping[str, float]) -> dict[str, float]:
             values[name] = value
         elif not name.startswith("_"):
             over = "_completions" if name in ("length", "truncated") else "samples"
-            values[name] = value / sums["tasks" if name.startswith("pass_at_") else over]
+            values[name] = value / max(1, sums["tasks" if name.startswith("pass_at_") else over])
+    if "ending/error" in sums and (failed := sums["verdict/grader_error"]):
+        # A failed episode has no return, and must not count as one of 0.
+        values["reward"] = sums["reward"] / max(1, sums["samples"] - failed)
     if sums.get("_steps"):
         values["tokens_per_step"] = sums["_committed"] / sums["_steps"]
     if (tasks := sums.get("tasks", 0)) > 1:
@@ -63,6 +78,29 @@ def average(sums: Mapping[str, float]) -> dict[str, float]:
         variance = (sums["_accuracy_squares"] - tasks * values["accuracy"] ** 2) / (tasks - 1)
         values["accuracy_stderr"] = math.sqrt(max(variance, 0) / tasks)
     return values
+
+
+def _sums(trajectories: Sequence[Trajectory]) -> Sums:
+    """Lengths are those of single replies. In all else, an episode is one sample."""
+    if not (trajectories and trajectories[0].ending):
+        return _outcomes(trajectories) | _lengths(trajectories)
+    episodes = [replace(turns[-1], grade=episode_grade(turns)) for turns in episodes_of(trajectories)]
+    grades = [each.grade for each in episodes if each.grade]
+    notes = (json.loads(item.grade.detail or "{}") for item in trajectories if item.grade)
+    return (
+        _outcomes(episodes)
+        | _lengths([item for item in trajectories if item.completion.tokens])
+        | {
+            f"ending/{name}": sum(each.ending == name for each in episodes)
+            for name in get_args(EpisodeEnding)
+        }
+        | {
+            "reward": sum(grade.reward for grade in grades if grade.verdict != "grader_error"),
+            "turns": sum(bool(item.completion.tokens) for item in trajectories),
+            "episode_length": sum(len(each.prompt_ids) + len(each.completion.tokens) for each in episodes),
+            "observations_cut": sum("observation_cut" in each for each in notes),
+        }
+    )
 
 
 def _outcomes(trajectories: Sequence[Trajectory]) -> Sums:
@@ -105,7 +143,9 @@ def _by_agent(trajectories: Sequence[Trajectory], cfg: Config, prefix: str) -> d
 def _by_task(trajectories: Sequence[Trajectory]) -> Sums:
     """pass@k is the chance that k of a task's samples include a correct one: for 1, 2, 4, ... and all."""
     sums: Sums = defaultdict(float)
-    for items in grouped((item for item in trajectories if item.agent == 0), lambda item: item.task).values():
+    # Every turn of an episode has its verdict, so the first stands for it.
+    firsts = (item for item in trajectories if item.agent == 0 and not (item.ending and item.turn))
+    for items in grouped(firsts, lambda item: item.task).values():
         count, correct = len(items), sum(item.grade.correct for item in items if item.grade)
         sums["tasks"] += 1
         sums["_accuracy_squares"] += (correct / count) ** 2

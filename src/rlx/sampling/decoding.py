@@ -1,12 +1,22 @@
 """How completions are drawn."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from rlx.errors import require, require_choice
+from rlx.plugins import require_plugin
 
-STRATEGIES = ("low_confidence_static", "low_confidence_dynamic", "sequential", "entropy_bounded")
+CANVAS_STRATEGIES = ("low_confidence_static", "low_confidence_dynamic")
+STRATEGIES = (*CANVAS_STRATEGIES, "sequential", "entropy_bounded")
 TARGETS = ("confidence", "margin_confidence", "neg_entropy", "random")
+
+if TYPE_CHECKING:
+    StrategySetting = str | Callable[..., Iterable[int]]
+else:
+    # Settings are text. Only a Python program can give the function itself.
+    StrategySetting = str
 
 
 @dataclass(kw_only=True)
@@ -21,6 +31,10 @@ class Decoding:
     top_p: float = 1.0
     # None takes the checkpoint's own; an empty list never stops early.
     stop_ids: list[int] | None = None
+    # Where stop_ids is null, a diffusion model also stops at the tokens in its generation_config.json.
+    stop_at_end_of_turn: bool = False
+    # Texts that also end a reply, such as ['</code>']. The token that completes one stays in the reply.
+    stop: list[str] = field(default_factory=list)
     # Used where `generate` is given no seeds.
     seed: int = 0
 
@@ -29,8 +43,11 @@ class Decoding:
     block_size: int = 4
     # A step's quota of tokens is block_size / steps_per_block, with the remainder going to the first steps.
     steps_per_block: int = 4
-    # Which candidates a step commits: one of STRATEGIES.
-    strategy: str = "low_confidence_dynamic"
+    # Which candidates a step commits: low_confidence_static, low_confidence_dynamic, sequential,
+    # entropy_bounded, or your own function of an rlx.Block, as FILE.py:NAME or package.module:NAME.
+    strategy: StrategySetting = "low_confidence_dynamic"
+    # Keyword arguments for your own function, given as +decoding.strategy_options.NAME=VALUE.
+    strategy_options: dict[str, Any] = field(default_factory=dict)
     # low_confidence_dynamic commits every candidate whose confidence is above this.
     threshold: float = 0.9
     # entropy_bounded commits candidates while their entropies, in nats, sum to less than this.
@@ -48,6 +65,15 @@ class Decoding:
     # Above 0, low_confidence_static draws its positions from softmax(score / alg_temp).
     alg_temp: float = 0.0
 
+    @property
+    def has_own_strategy(self) -> bool:
+        return self.strategy not in STRATEGIES
+
+    def quota(self, step: int) -> int:
+        """How many tokens a block's `step`, counted from 0, commits when all steps share them evenly."""
+        share, remainder = divmod(self.block_size, self.steps_per_block)
+        return share + (step < remainder)
+
     def check(self, key: str = "decoding") -> None:
         for name in ("max_new_tokens", "block_size", "steps_per_block"):
             require(getattr(self, name) >= 1, f"{key}.{name}", getattr(self, name), "at least 1")
@@ -63,17 +89,27 @@ class Decoding:
         )
         penalty = self.pad_target_penalty
         require(0 < penalty < math.inf, f"{key}.pad_target_penalty", penalty, "a finite number above 0")
-        require_choice(f"{key}.strategy", self.strategy, STRATEGIES)
+        if not callable(self.strategy):
+            require_plugin(f"{key}.strategy", self.strategy, STRATEGIES)
         are_ids = all(isinstance(token, int) and token >= 0 for token in self.stop_ids or [])
         require(are_ids, f"{key}.stop_ids", self.stop_ids, "a list of token ids")
+        are_texts = not isinstance(self.stop, str) and all(
+            isinstance(text, str) and text for text in self.stop
+        )
+        require(are_texts, f"{key}.stop", self.stop, "a list of texts, none of them empty")
 
-    def check_family(self, family: str, key: str = "decoding") -> None:
-        if family == "full_attention":
-            expected = "low_confidence_static or low_confidence_dynamic for a full-attention model"
-            require(self.strategy.startswith("low_confidence"), f"{key}.strategy", self.strategy, expected)
+    def check_canvas(self, has_canvas: bool, key: str = "decoding") -> None:
+        """Refuse settings that a model with, or without, full attention cannot follow."""
+        if has_canvas:
+            fits = self.has_own_strategy or self.strategy in CANVAS_STRATEGIES
+            expected = f"{', '.join(CANVAS_STRATEGIES)} or your own function for a full-attention model"
+            require(fits, f"{key}.strategy", self.strategy, expected)
             return
         for name in ("target", "pad_target_penalty", "alg_temp"):
             value, default = getattr(self, name), getattr(Decoding, name)
-            require(
-                value == default, f"{key}.{name}", value, f"{default}, unless the model has full attention"
-            )
+            expected = f"{default}, unless the model has full attention"
+            require(value == default, f"{key}.{name}", value, expected)
+
+    def check_family(self, family: str, key: str = "decoding") -> None:
+        """`check_canvas`, for programs that give a family's name. rlx itself asks the family."""
+        self.check_canvas(str(family) == "full_attention", key)

@@ -1,5 +1,8 @@
 """From logits to candidate tokens."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,12 +10,24 @@ from torch.nn import functional
 
 from rlx.errors import RlxError
 from rlx.sampling.decoding import Decoding
-from rlx.sampling.strategies import Candidate
+from rlx.sampling.sequence import Candidate, SequenceState
 
 # Tokens whose probabilities are summed at once, so that no running total is as long as the vocabulary.
 _STRETCH = 256
 # The largest share that rounding cannot carry past the last entry with any mass.
 _ALMOST_ALL = 1 - 2**-40
+
+# From tempered logits, and a random number for each row, to candidates.
+Draw = Callable[[Tensor, Tensor, Decoding], list[Candidate]]
+
+
+def draw_for(sequence: SequenceState) -> Draw:
+    return partial(
+        draw,
+        mask_id=sequence.special.mask_id,
+        top_p_first=sequence.top_p_first,
+        untempered_confidence=sequence.untempered_confidence,
+    )
 
 
 def draw(
@@ -44,7 +59,7 @@ def draw(
             probabilities, places = (logits * decoding.temperature).softmax(-1), tokens
     confidence = _confidence(probabilities, places, decoding.target)
     entropy = torch.zeros_like(confidence)
-    if decoding.strategy == "entropy_bounded":
+    if decoding.strategy == "entropy_bounded" or decoding.has_own_strategy:
         entropy = torch.special.entr(probabilities).sum(-1, keepdim=True)
     columns = [tokens.double(), allowed.gather(1, tokens), confidence, entropy, logits.sum(-1, keepdim=True)]
     # The only wait for the device.
@@ -86,7 +101,10 @@ def _confidence(probabilities: Tensor, places: Tensor, target: str) -> Tensor:
         return -functional.pad(probabilities, (0, 1)).topk(2).values.diff()
     if target == "neg_entropy":
         return -torch.special.entr(probabilities).sum(-1, keepdim=True)
-    return probabilities.gather(1, places)
+    if target in ("confidence", "random"):
+        # A random score is drawn later, from the sequence's own generator.
+        return probabilities.gather(1, places)
+    raise ValueError(f"Unknown target {target!r}")
 
 
 def _filter(logits: Tensor, top_k: int, top_p: float, top_p_first: bool) -> tuple[Tensor, Tensor | None]:

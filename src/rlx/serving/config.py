@@ -9,13 +9,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rlx.errors import RlxError, require, require_choice
-from rlx.models.config import Family, ModelConfig
+from rlx.models.config import ModelConfig
+from rlx.models.family import Family
 from rlx.sampling.decoding import Decoding
 
 ENGINES = ("auto", "rlx", "vllm")
 # These change where or how fast the work is done, so a run's identity leaves them out.
 ENGINE_RESOURCE_KEYS = ("tensor_parallel", "python", "memory_share")
-JUDGE_RESOURCE_KEYS = ("url", "key_variable", "concurrency", "timeout_s", "retries")
+JUDGE_RESOURCE_KEYS = ("url", "key_variable", "concurrency", "timeout_s", "retries", "try_first")
 
 # Arguments of vllm.LLM that rlx sets, or that would make it sample from something other than the policy.
 _OUR_OPTIONS = (
@@ -59,7 +60,7 @@ class EngineConfig:
         return str(Path(self.python).expanduser()) if self.python else default or sys.executable
 
     def check_family(self, family: Family, key: str = "engine") -> None:
-        if self.name == "vllm" and family != "autoregressive":
+        if self.name == "vllm" and not family.runs_on_vllm:
             raise RlxError(f"vLLM runs no diffusion model. Set {key}.name=auto.")
 
 
@@ -91,10 +92,12 @@ class JudgeConfig:
     max_new_tokens: int = 10000
     # Questions that one rank has open at once.
     concurrency: int = 32
-    # Seconds to wait for one reply from the endpoint.
+    # Seconds to wait for one whole reply from the endpoint.
     timeout_s: float = 600.0
     # Further tries after a time-out, a lost connection, a rate limit or a server error.
     retries: int = 8
+    # Ask the endpoint one short question before anything is queued.
+    try_first: bool = True
 
     @property
     def decoding(self) -> Decoding:
@@ -103,7 +106,7 @@ class JudgeConfig:
     def check(self, key: str = "judge") -> None:
         self.model.check(f"{key}.model")
         self.decoding.check(key)
-        is_causal = self.model.family == "autoregressive"
+        is_causal = not self.model.family.is_diffusion
         require(is_causal, f"{key}.model.architecture", self.model.architecture, "an autoregressive one")
         require(self.concurrency >= 1, f"{key}.concurrency", self.concurrency, "at least 1")
         require(0 < self.timeout_s < math.inf, f"{key}.timeout_s", self.timeout_s, "above 0")

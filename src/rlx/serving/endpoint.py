@@ -6,9 +6,10 @@ import random
 import re
 import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rlx.errors import RlxError, require
@@ -25,9 +26,11 @@ LONGEST_RETRY_AFTER_S = 900.0
 # How OpenAI, vLLM, SGLang, llama.cpp and TGI turn down one question, while others may still be answered.
 _UNANSWERABLE = re.compile(
     r"context[ _](length|window|size)|maximum model length|too long|`inputs` (tokens|must have less)"
-    r"|content[ _](filter|policy)",
+    r"|content[ _](filter|policy)|invalid_prompt",
     re.IGNORECASE,
 )
+# OpenAI's reasoning models want another name for `max_tokens`, which older servers would ignore.
+_RENAMED_LIMIT = re.compile(r"use \W*max_completion_tokens", re.IGNORECASE)
 
 
 class _Passing(Exception):
@@ -36,6 +39,14 @@ class _Passing(Exception):
     def __init__(self, cause: str, retry_after: float = 0.0) -> None:
         super().__init__(cause)
         self.retry_after = retry_after
+
+
+class _Busy(_Passing):
+    """The server is there, but slow or rate-limited."""
+
+
+class _TurnedDown(Exception):
+    """The server will not answer this question, though it may answer others."""
 
 
 def read_key(cfg: JudgeConfig) -> str | None:
@@ -55,6 +66,7 @@ class EndpointJudge:
         self._cfg = cfg
         self._url = cfg.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self._key = read_key(cfg)
+        self._limit_name = "max_tokens"
 
     def ask(self, questions: Sequence[str], seeds: Sequence[int]) -> list[str | None]:
         require(len(seeds) == len(questions), "len(seeds)", len(seeds), "the number of questions")
@@ -72,6 +84,24 @@ class EndpointJudge:
             pool.shutdown(wait=False, cancel_futures=True)
         return [future.result() for future in futures]
 
+    def try_once(self) -> None:
+        """A server that is only busy gets a warning, since the run's own questions are tried again."""
+        try:
+            self._request("Reply with the word OK.", seed=0)
+        except _Busy as failure:
+            log.warning("The judge at %s did not answer a trial question: %s", self._url, failure)
+        except _Passing as failure:
+            raise RlxError(
+                f"The judge at {self._url} failed a trial question with: {failure}\n"
+                "Check judge.url, and that the server is up. If only compute nodes reach it, or it starts "
+                "later, set judge.try_first=false."
+            ) from None
+        except _TurnedDown as failure:
+            raise RlxError(
+                f"The judge at {self._url} turned down a trial question of five words, with {failure}\n"
+                "It would turn down every question. Lower judge.max_new_tokens to fit its context."
+            ) from None
+
     def rest(self) -> None:
         """It holds no GPU."""
 
@@ -84,6 +114,9 @@ class EndpointJudge:
             tries += 1
             try:
                 return self._request(question, seed)
+            except _TurnedDown as failure:
+                log.warning("The judge turned a question down, with %s", failure)
+                return None
             except _Passing as failure:
                 if tries > self._cfg.retries:
                     raise RlxError(
@@ -108,19 +141,22 @@ class EndpointJudge:
             "messages": [{"role": role, "content": text} for role, text in [*turns, ("user", question)]],
             "temperature": cfg.temperature,
             "top_p": cfg.top_p,
-            "max_tokens": cfg.max_new_tokens,
+            self._limit_name: cfg.max_new_tokens,
             # Some servers read a seed as 32 bits.
             "seed": seed % 2**31,
         }
+        # A redirect could lead the key and the data somewhere that the user did not name.
+        post = partial(requests.post, self._url, json=body, auth=self._sign, allow_redirects=False)
         try:
-            # A redirect could lead the key and the data somewhere that the user did not name.
-            response = requests.post(
-                self._url, json=body, auth=self._sign, timeout=cfg.timeout_s, allow_redirects=False
-            )
-        except requests.Timeout:
-            raise _Passing(f"no reply within {cfg.timeout_s:g} s") from None
+            # Connecting gives up first, so that a host out of reach is not taken for a slow one.
+            response = _within(cfg.timeout_s, partial(post, timeout=(cfg.timeout_s / 2, cfg.timeout_s)))
+        except (requests.ReadTimeout, TimeoutError):
+            raise _Busy(f"no whole reply within {cfg.timeout_s:g} s") from None
         except requests.RequestException as error:
             raise _Passing(self._quote(str(error))) from None
+        if response.status_code == 400 and "max_tokens" in body and _RENAMED_LIMIT.search(response.text):
+            self._limit_name = "max_completion_tokens"
+            return self._request(question, seed)
         return self._read(response)
 
     def _sign(self, request: "PreparedRequest") -> "PreparedRequest":
@@ -145,11 +181,15 @@ class EndpointJudge:
             raise RlxError(f"The judge at {self._url} refused {source} ({status}). Check judge.key_variable.")
         cause = f"status {status}: {self._quote(response.text)}"
         if status in (408, 409, 429) or status >= 500:
-            raise _Passing(cause, _retry_after(response.headers.get("Retry-After", "")))
+            raise (_Busy if status == 429 else _Passing)(
+                cause, _retry_after(response.headers.get("Retry-After", ""))
+            )
         if status == 413 or (status in (400, 422) and _UNANSWERABLE.search(response.text)):
-            log.warning("The judge turned a question down, with %s", cause)
-            return None
-        raise RlxError(f"The judge at {self._url} answered {cause}\nCheck judge.url and judge.served_model.")
+            raise _TurnedDown(cause)
+        remedy = "Check judge.url and judge.served_model."
+        if status in (400, 422) and re.search(r"temperature|top_p", response.text):
+            remedy = "Reasoning models take only judge.temperature=1 and judge.top_p=1."
+        raise RlxError(f"The judge at {self._url} answered {cause}\n{remedy}")
 
     def _hide(self, text: str) -> str:
         # Servers without keys are given stand-ins such as "1" or "EMPTY", which a verdict may well contain.
@@ -157,6 +197,20 @@ class EndpointJudge:
 
     def _quote(self, text: str) -> str:
         return " ".join(self._hide(text.replace("\\/", "/")).split())[:400]
+
+
+def _within(seconds: float, post: Callable[[], "Response"]) -> "Response":
+    """A total deadline. That of requests starts again with every byte, so a trickle would never meet it."""
+    future: Future[Response] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(post())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result(seconds)
 
 
 def _retry_after(header: str) -> float:

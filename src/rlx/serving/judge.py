@@ -1,6 +1,7 @@
 """A model that answers questions in text, here or behind an endpoint. Importing this needs no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -12,6 +13,9 @@ from rlx.models.tokenizer import decode, load_tokenizer
 from rlx.serving.config import EngineConfig, JudgeConfig, stated_context
 from rlx.serving.endpoint import EndpointJudge, read_key
 from rlx.serving.sampler import open_sampler
+
+# How long a launch waits for the answer to its trial question.
+_TRIAL_S = 30.0
 
 
 class Judge(Protocol):
@@ -48,6 +52,12 @@ def check_judge(cfg: JudgeConfig, weights: Path | None) -> None:
                 f"The judge's context has {context} tokens, fewer than judge.model.max_prompt_tokens="
                 f"{cfg.model.max_prompt_tokens} and judge.max_new_tokens={cfg.max_new_tokens}. Lower them."
             )
+
+
+def try_judge(cfg: JudgeConfig) -> None:
+    """Ask an endpoint one short question with the run's settings, to find mistakes before the queue."""
+    if cfg.url is not None and cfg.try_first:
+        EndpointJudge(replace(cfg, timeout_s=min(cfg.timeout_s, _TRIAL_S))).try_once()
 
 
 class LocalJudge:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from rlx.errors import RlxError
 from rlx.models.checkpoint import read_checkpoint
-from rlx.models.config import Family
+from rlx.models.family import Family
+from rlx.models.tokenizer import Tokenizer
 from rlx.sampling.decoding import Decoding
 from rlx.serving.config import EngineConfig
 from rlx.trajectory import Completion
@@ -21,6 +22,19 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FIND_VLLM = "import importlib.util, sys; sys.exit(0 if importlib.util.find_spec('vllm') else 3)"
+
+
+class TurnStream(Protocol):
+    """Takes a conversation's next prompt while others are decoded. It ends at the sampler's next call."""
+
+    def add(self, key: int, prompt: Sequence[int], seed: int, budget: int) -> None:
+        """`key` names the conversation, whose cache is kept from turn to turn where that is exact."""
+
+    def step(self) -> dict[int, Completion]:
+        """Decode a little further. Returns what has finished, by key. Something must be unfinished."""
+
+    def forget(self, key: int) -> None:
+        """The conversation has no further turn."""
 
 
 class Sampler(Protocol):
@@ -37,8 +51,14 @@ class Sampler(Protocol):
         concurrency: int = 256,
         budgets: Sequence[int] | None = None,
         interrupted: Callable[[], bool] = lambda: False,
+        tokenizer: Tokenizer = None,
     ) -> list[Completion]:
         """As `Policy.generate`."""
+
+    def stream(
+        self, decoding: Decoding, tokenizer: Tokenizer, *, concurrency: int, longest: int
+    ) -> TurnStream:
+        """`longest` bounds a prompt with its completion."""
 
     def load(self, weights: Path) -> None:
         """Take new weights of the same model. Their folder may be removed afterwards."""
@@ -50,11 +70,18 @@ class Sampler(Protocol):
 
 
 def open_sampler(
-    weights: Path, engine: EngineConfig, dtype: str, *, max_tokens: int, gpus: Sequence[int] | None = None
+    weights: Path,
+    engine: EngineConfig,
+    dtype: str,
+    *,
+    max_tokens: int,
+    gpus: Sequence[int] | None = None,
+    has_room: Callable[[], bool] = lambda: False,
 ) -> Sampler:
     """`max_tokens` bounds a prompt with its completion. `gpus` index this process's visible devices.
 
     By default the sampler takes the current GPU, or under tensor parallelism those from it onwards.
+    `has_room` is as for `NativeSampler`.
     """
     import torch
 
@@ -66,7 +93,7 @@ def open_sampler(
     engine.check_family(family)
     device = choose_device()
     if not uses_vllm(engine, family, gpus_present=device.type == "cuda"):
-        return NativeSampler(weights, dtype, gpus)
+        return NativeSampler(weights, dtype, gpus, has_room)
     if device.type == "cuda":
         gpus = gpus or range(device.index, device.index + engine.tensor_parallel)
         if max(gpus) >= torch.cuda.device_count():
@@ -84,7 +111,7 @@ def open_sampler(
 def uses_vllm(engine: EngineConfig, family: Family, gpus_present: bool) -> bool:
     if engine.name != "auto":
         return engine.name == "vllm"
-    return family == "autoregressive" and gpus_present and _has_vllm(engine.interpreter())
+    return family.runs_on_vllm and gpus_present and _has_vllm(engine.interpreter())
 
 
 def check_engine(
@@ -98,7 +125,7 @@ def check_engine(
     """Refuse an engine that cannot start. `container` and `python` are what the ranks will run under."""
     engine.check(key)
     engine.check_family(family, key)
-    needed = engine.name == "vllm" or (engine.name == "auto" and engine.python and family == "autoregressive")
+    needed = engine.name == "vllm" or (engine.name == "auto" and engine.python and family.runs_on_vllm)
     command = (*container, engine.interpreter(python))
     if needed and not _has_vllm(*command):
         raise RlxError(

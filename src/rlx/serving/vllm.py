@@ -1,6 +1,6 @@
 """vLLM, in a child process that may have another interpreter."""
 
-import math
+import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,15 +12,17 @@ import torch
 
 from rlx.errors import RlxError, require
 from rlx.models.checkpoint import HEAD, Checkpoint, read_checkpoint
-from rlx.models.request import budgets_for, check_prompts, seeds_for
+from rlx.models.merging import write_whole
+from rlx.models.request import budgets_for, seeds_for
+from rlx.models.tokenizer import Tokenizer
 from rlx.processes import Child, environment_without_rank
 from rlx.sampling.decoding import Decoding
 from rlx.serving.config import EngineConfig, stated_context
-from rlx.training.lora import merge
+from rlx.serving.vllm_stream import VllmStream
 from rlx.trajectory import Completion
 
 SCRIPT = Path(__file__).parent / "child" / "rlx_vllm.py"
-_POLL_S = 0.02
+_POLL_S = 0.1
 
 
 class VllmSampler:
@@ -33,16 +35,22 @@ class VllmSampler:
         self._checkpoint = read_checkpoint(weights)
         self._max_tokens = min(max_tokens, stated_context(self._checkpoint.config) or max_tokens)
         python = engine.interpreter()
-        with _whole_model(self._checkpoint) as folder:
+        self._dtype = dtype
+        # vLLM keeps what it compiles under the model's path, which is another in every epoch. So it
+        # starts in a folder of its own, on a link whose name stays the same.
+        self._folder = TemporaryDirectory(prefix="rlx-vllm-")
+        link = Path(self._folder.name) / _stable_name(self._checkpoint)
+        with _whole_model(self._checkpoint, dtype) as weights_folder:
+            link.symlink_to(weights_folder)
             self._child = Child("vLLM", [python, "-u", str(SCRIPT)], child_environment(python, gpus))
-            self._call(
-                **engine.options,
-                model=folder,
-                dtype=dtype,
-                max_model_len=self._max_tokens,
-                tensor_parallel_size=engine.tensor_parallel,
-                gpu_memory_utilization=engine.memory_share,
-            )
+            arguments = engine.options | {
+                "model": link.name,
+                "dtype": dtype,
+                "max_model_len": self._max_tokens,
+                "tensor_parallel_size": engine.tensor_parallel,
+                "gpu_memory_utilization": engine.memory_share,
+            }
+            self._call(folder=self._folder.name, arguments=arguments)
 
     def generate(
         self,
@@ -53,53 +61,32 @@ class VllmSampler:
         concurrency: int = 256,
         budgets: Sequence[int] | None = None,
         interrupted: Callable[[], bool] = lambda: False,
+        tokenizer: Tokenizer = None,
     ) -> list[Completion]:
-        check_prompts(prompts, decoding, "autoregressive", self._checkpoint.vocabulary)
+        stream = self.stream(decoding, tokenizer, concurrency=concurrency, longest=self._max_tokens)
+        count = len(prompts)
+        requests = zip(
+            prompts, seeds_for(count, decoding, seeds), budgets_for(count, decoding, budgets), strict=True
+        )
+        for key, request in enumerate(requests):
+            stream.add(key, *request)
+        finished: dict[int, Completion] = {}
+        while len(finished) < count and not interrupted():
+            finished |= stream.step()
+        return [finished.get(key) or stream.unfinished[key] for key in range(count)]
+
+    def stream(
+        self, decoding: Decoding, tokenizer: Tokenizer, *, concurrency: int, longest: int
+    ) -> VllmStream:
         require(concurrency >= 1, "concurrency", concurrency, "at least 1")
-        budgets = budgets_for(len(prompts), decoding, budgets)
-        longest = max(
-            (len(prompt) + budget for prompt, budget in zip(prompts, budgets, strict=True)), default=0
-        )
-        if longest > self._max_tokens:
-            raise RlxError(
-                f"A prompt and its completion may reach {longest} tokens, and so exceed the "
-                f"{self._max_tokens} that vLLM holds. Lower max_new_tokens or max_prompt_tokens."
-            )
-        stop_ids = self._checkpoint.stop_ids(decoding)
-        results = self._call(
-            interrupted,
-            call="generate",
-            prompts=[list(map(int, prompt)) for prompt in prompts],
-            # vLLM reads -1 as no seed.
-            seeds=[int(seed) % 2**63 for seed in seeds_for(len(prompts), decoding, seeds)],
-            budgets=list(budgets),
-            concurrency=concurrency,
-            temperature=decoding.temperature,
-            top_k=decoding.top_k,
-            top_p=decoding.top_p,
-            stop_token_ids=stop_ids,
-        )
-        if not all(math.isfinite(sum(logprobs)) for _, logprobs in results):
-            raise RlxError(
-                "vLLM gave non-finite log-probabilities. The weights are damaged or training diverged: "
-                "check the checkpoint, or lower trainer.lr."
-            )
-        return [
-            Completion(
-                tokens=tokens,
-                logprobs=logprobs,
-                step_map=list(range(1, len(tokens) + 1)),
-                stop_reason="stop" if tokens and tokens[-1] in stop_ids else "length",
-            )
-            for tokens, logprobs in results
-        ]
+        return VllmStream(self._call, self._checkpoint, decoding, tokenizer, concurrency, self._max_tokens)
 
     def load(self, weights: Path) -> None:
         checkpoint = read_checkpoint(weights)
         # vLLM only warns about a missing tensor, and keeps the old one.
         if _body(checkpoint) != _body(self._checkpoint):
             raise RlxError(f"{weights} has other tensors than the model that vLLM runs. Give its own.")
-        with _whole_model(checkpoint) as folder:
+        with _whole_model(checkpoint, self._dtype) as folder:
             self._call(call="load", weights=folder)
 
     def rest(self) -> None:
@@ -107,18 +94,17 @@ class VllmSampler:
 
     def close(self) -> None:
         self._child.kill()
+        self._folder.cleanup()
 
-    def _call(self, interrupted: Callable[[], bool] = lambda: False, /, **message: Any) -> Any:
+    def _call(self, **message: Any) -> Any:
         if self._child.link.closed:
             raise RlxError("vLLM is not running: it was closed, or it failed before.")
         # What this process only caches on a GPU is not free to the child.
         torch.cuda.empty_cache()
         try:
             self._child.send(**message)
-            told = False
             while (reply := self._child.receive(_POLL_S)) is None:
-                if not told and (told := interrupted()):
-                    self._child.send(call="interrupt")
+                pass
         except BaseException:
             # A reply that is still on its way would be taken for that of the next call.
             self.close()
@@ -127,13 +113,20 @@ class VllmSampler:
 
 
 @contextmanager
-def _whole_model(checkpoint: Checkpoint) -> Iterator[str]:
-    if not checkpoint.adapter:
+def _whole_model(checkpoint: Checkpoint, dtype: str) -> Iterator[str]:
+    """Weights that vLLM need not round: it takes the nearest number, which loses what adapters learnt."""
+    if not checkpoint.adapter and (dtype == "float32" or not checkpoint.is_merged):
         yield str(checkpoint.folder)
         return
     with TemporaryDirectory(prefix="rlx-merged-") as folder:
-        merge(checkpoint.folder, Path(folder))
+        write_whole(checkpoint, Path(folder), dtype)
         yield folder
+
+
+def _stable_name(checkpoint: Checkpoint) -> str:
+    """The same for every epoch of a run, and another for a model of another shape."""
+    settings = sorted((key, value) for key, value in checkpoint.config.items() if "dtype" not in key)
+    return f"model-{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
 
 
 def _body(checkpoint: Checkpoint) -> set[str]:
@@ -144,6 +137,8 @@ def _body(checkpoint: Checkpoint) -> set[str]:
 
 def child_environment(python: str, gpus: Sequence[int]) -> dict[str, str]:
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_LOGGING_LEVEL": "WARNING", "VLLM_NO_USAGE_STATS": "1"}
+    # FlashInfer's sampler needs nvcc. Only vLLM's warm-up would use it, since every request here has a seed.
+    defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
     environment = defaults | environment_without_rank()
     # The script's folder must be on the path.
     environment.pop("PYTHONSAFEPATH", None)

@@ -1,53 +1,63 @@
 """Has the judge score every chunk of the responses that will be trained on."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 
+from rlx.algorithms.groups import trained
+from rlx.config.schema import Config
 from rlx.plan import Unit
 from rlx.rewards import process
+from rlx.rewards.config import RewardConfig
 from rlx.runs.totals import annotated
 from rlx.seeds import derive_seed
 from rlx.serving.judge import Judge
-from rlx.stages.context import Context
-from rlx.stages.parts import Part, work_in_parts
-from rlx.stages.tasks import read_tasks
-from rlx.training.advantages import trained
+from rlx.stages.batches import BatchRunner, TaskBatch
+from rlx.stages.engines import InferenceEngines
+from rlx.stages.model_store import ModelStore
+from rlx.stages.tasks import TaskStore
 from rlx.trajectory import Trajectory
 
 # Characters to keep from the end of each reply, where its verdict is.
 _KEPT = 200
 
 
-def judge(ctx: Context, units: Sequence[Unit]) -> None:
-    model, drivers = ctx.residents.judge()
-    work_in_parts(ctx, units, drivers, partial(_judge_part, ctx, model))
+@dataclass(frozen=True)
+class JudgeStage:
+    cfg: Config
+    models: ModelStore
+    tasks: TaskStore
+    engines: InferenceEngines
+    batches: BatchRunner
+
+    def run(self, units: Sequence[Unit]) -> None:
+        judge, drivers = self.engines.judge()
+        self.batches.run(units, drivers, partial(self._judge, judge))
+
+    def _judge(self, judge: Judge | None, batch: TaskBatch) -> list[Trajectory]:
+        assert judge
+        cfg, stage = self.cfg, batch.unit.stage
+        trajectories, tasks = self.batches.inputs(batch), self.tasks.read(stage, batch.tasks)
+        decode = partial(self.models.tokenizer(cfg.agents()[0].name).decode, skip_special_tokens=True)
+        chosen = [
+            (item, process.questions(tasks[item.task_key], item, decode, cfg.reward))
+            for item in trained(trajectories, cfg.trainer)
+        ]
+        count = cfg.reward.process.verdicts
+        asked = [
+            (question, derive_seed(cfg.seed, "judge", stage.epoch, item.task, item.sample, chunk, number))
+            for item, questions in chosen
+            for chunk, question in enumerate(questions)
+            for number in range(count)
+        ]
+        replies = iter(judge.ask([question for question, _ in asked], [seed for _, seed in asked]))
+        for item, questions in chosen:
+            _score(item, [list(islice(replies, count)) for _ in questions], cfg.reward)
+        return trajectories
 
 
-def _judge_part(ctx: Context, model: Judge | None, part: Part) -> list[Trajectory]:
-    assert model
-    cfg, stage = ctx.cfg, part.unit.stage
-    trajectories, tasks = part.earlier(ctx), read_tasks(ctx, stage, part.tasks)
-    decode = partial(ctx.tokenizer(ctx.agents[0].name).decode, skip_special_tokens=True)
-    chosen = [
-        (item, process.questions(tasks[None, item.task], item, decode, cfg.reward))
-        for item in trained(trajectories, cfg.trainer)
-    ]
-    count = cfg.reward.process.verdicts
-    asked = [
-        (question, derive_seed(cfg.seed, "judge", stage.epoch, item.task, item.sample, chunk, number))
-        for item, questions in chosen
-        for chunk, question in enumerate(questions)
-        for number in range(count)
-    ]
-    replies = iter(model.ask([question for question, _ in asked], [seed for _, seed in asked]))
-    for item, questions in chosen:
-        _score(ctx, item, [list(islice(replies, count)) for _ in questions])
-    return trajectories
-
-
-def _score(ctx: Context, item: Trajectory, chunks: list[list[str | None]]) -> None:
-    reward = ctx.cfg.reward
+def _score(item: Trajectory, chunks: list[list[str | None]], reward: RewardConfig) -> None:
     outcome = process.outcome(item, reward)
     scores = [process.chunk_score([reply or "" for reply in replies], outcome) for replies in chunks]
     item.chunk_scores = [

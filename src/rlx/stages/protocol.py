@@ -11,6 +11,10 @@ MARK = "rlx-message "
 INTERRUPTED = 75
 
 
+class Interrupted(Exception):
+    """The stage was warned that time is running out, and has saved its progress."""
+
+
 def start_logging() -> None:
     """In a job the two share one log on standard error, so they write it alike."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")

@@ -1,88 +1,188 @@
-"""Turns an epoch's material into the next weights. Epoch 0's train is the supervised warm start."""
+"""Turns an epoch's data into the next weights. Epoch 0's train is the supervised warm start."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from rlx.config.schema import Config
 from rlx.config.sources import VALUE
 from rlx.config.team import Agent
-from rlx.plan import Unit
+from rlx.models.saving import Snapshot, Write, carry_out
+from rlx.plan import Graph, Unit
+from rlx.runs.advantages import write_advantages
 from rlx.runs.checkpoints import CHECKPOINT, prune
 from rlx.runs.metrics import METRICS
-from rlx.runs.publish import clear_drafts, discard, publishing, write_json
+from rlx.runs.origin import inherited_state, origin_of
+from rlx.runs.publish import clear_drafts, discard, hidden_beside, publishing, write_json
 from rlx.seeds import derive_seed
-from rlx.stages.context import Context
-from rlx.stages.lessons import lesson_for
-from rlx.stages.residents import Learners, write_weights
-from rlx.stages.updates import carry_out, saved_progress
+from rlx.stages.engines import InferenceEngines
+from rlx.stages.files import RunFiles
+from rlx.stages.model_store import ModelStore
+from rlx.stages.progress import UpdateProgress
+from rlx.stages.tasks import TaskStore
+from rlx.stages.trainers import TrainerCache, Trainers, write_states, write_weights
+from rlx.stages.training_data import TrainingData
+from rlx.stages.updates import EpochUpdate
 from rlx.training.config import TrainerConfig
 from rlx.training.trainer import Trainer
+from rlx.world import World
 
 log = logging.getLogger(__name__)
 
 
-def train(ctx: Context, units: Sequence[Unit]) -> None:
-    (unit,) = units
-    cfg, epoch, residents = ctx.cfg, unit.stage.epoch, ctx.residents
-    inputs = ctx.require_inputs(unit)
-    if ctx.world.leads:
-        # An extended run is no longer finished, and a requeued job may have got this far before.
-        for folder in (ctx.run.final, ctx.run.state(epoch), ctx.run.weights(epoch)):
-            discard(folder)
-        clear_drafts(ctx.run.epoch(epoch))
-    saved = saved_progress(ctx, unit)
+class _Part(NamedTuple):
+    """A folder of a checkpoint."""
 
-    residents.rest()
-    learners = residents.take_learners(epoch - 1, lambda: _load_learners(ctx, epoch, saved))
-    lesson = lesson_for(ctx, unit)
-    learned = lesson.combine(carry_out(ctx, unit, learners, lesson.phases, saved))
-    log.info("Epoch %d: %s", epoch, ", ".join(f"{key} {value:.4g}" for key, value in learned.items()))
-    prefix = "train/" if epoch else "warm_start/"
-    metrics = {prefix + key: value for key, value in (lesson.measured | learned).items()}
+    target: Path
+    write: Callable[[Path, Snapshot | None], None]
+    inputs: dict[str, str]
 
-    with publishing(ctx.run.weights(epoch), inputs, ctx.world) as draft:
-        write_weights(learners, draft)
-    # Saved progress is about to go, and may have been the only state for several epochs.
-    with_state = epoch > 0 and (bool(saved) or epoch % ctx.state_every == 0 or epoch == cfg.epochs)
-    if epoch:
-        residents.hold_learners(epoch, learners)
-    else:
-        for trainer in learners.values():
-            trainer.close()
-    if with_state:
-        residents.save_state()
-    if ctx.world.leads:
-        with ctx.publishing(unit, learned.get("tokens", 0)) as draft:
+
+def _copy(part: _Part, snapshot: Snapshot, world: World) -> tuple[_Part, Path, list[Write]]:
+    """Collective. Returns it with its draft, and this rank's writes into that."""
+    draft = world.broadcast(hidden_beside(part.target))
+    part.write(draft, snapshot)
+    return part, draft, snapshot.take_writes()
+
+
+@dataclass(frozen=True)
+class TrainStage:
+    cfg: Config
+    world: World
+    warned: Callable[[], bool]
+    files: RunFiles
+    models: ModelStore
+    tasks: TaskStore
+    engines: InferenceEngines
+    trainers: TrainerCache
+    graph: Graph
+    state_every: int
+
+    def run(self, units: Sequence[Unit]) -> None:
+        (unit,) = units
+        cfg, epoch = self.cfg, unit.stage.epoch
+        input_ids = self.files.check_inputs(unit)
+        if self.world.leads:
+            # A requeued job may have got this far before.
+            for folder in (self.files.run.state(epoch), self.files.run.weights(epoch)):
+                discard(folder)
+            clear_drafts(self.files.run.epoch(epoch))
+        progress = UpdateProgress(unit, self.world, self.warned, self.files)
+        saved = progress.saved
+
+        self.engines.rest()
+        trainers = self.trainers.take(epoch - 1, lambda: self._load_trainers(epoch, saved))
+        for trainer in trainers.values():
+            trainer.epoch = epoch and self.tasks.epochs_before + epoch
+        data, loop = TrainingData(cfg, self.files, self.models, self.tasks), progress.loop(trainers)
+        update = EpochUpdate(cfg, self.world, self.files, self.models, data, self.trainers, trainers, loop)
+        result = update.run(unit.stage)
+        learned = result.step_metrics
+        log.info("Epoch %d: %s", epoch, ", ".join(f"{key} {value:.4g}" for key, value in learned.items()))
+        prefix = "train/" if epoch else "warm_start/"
+        metrics = {prefix + key: value for key, value in (result.data_metrics | learned).items()}
+
+        # Saved progress is about to go, and may have been the only state for several epochs.
+        with_state = epoch > 0 and (bool(saved) or epoch % self.state_every == 0 or epoch == cfg.epochs)
+
+        def write_output(draft: Path) -> None:
             write_json(draft / METRICS, metrics)
             write_json(draft / CHECKPOINT, {"with_state": with_state})
-        discard(ctx.run.progress(unit))
-        prune(ctx.run, cfg, ctx.graph)
+            if result.trained:
+                write_advantages(draft, result.trained)
 
-
-def _load_learners(ctx: Context, epoch: int, saved: Path | None) -> Learners:
-    """As they are before `epoch`, or where its saved progress has got to."""
-    cfg = ctx.cfg
-    if saved:
-        checkpoint = saved / "weights", saved / "state"
-    elif epoch > 1:
-        checkpoint = ctx.require(ctx.run.weights(epoch - 1)), ctx.require(ctx.run.state(epoch - 1))
-    else:
-        checkpoint = None
-
-    def load(name: str, role: str, agent: Agent, settings: TrainerConfig) -> Trainer:
-        if checkpoint:
-            weights, state = checkpoint[0] / name, checkpoint[1] / name
+        self._publish(unit, input_ids, trainers, with_state, write_output, learned.get("tokens", 0))
+        if epoch:
+            self.trainers.hold(epoch, trainers)
         else:
-            has_own = epoch == 0 or (role == VALUE and VALUE in ctx.sources)
-            weights, state = ctx.source(role) if has_own else ctx.model(0, agent), None
-        seed = derive_seed(cfg.seed, role)
-        return ctx.residents.trainer(
-            weights, state, settings, agent.model.dtype, scalar_head=role == VALUE, seed=seed
-        )
+            for trainer in trainers.values():
+                trainer.close()
 
-    settings = cfg.trainer if epoch else replace(cfg.trainer, lr=cfg.warm_start.lr)
-    learners = {agent.folder: load(agent.folder, agent.name, agent, settings) for agent in ctx.agents}
-    if epoch and cfg.trainer.value.enabled:
-        learners[VALUE] = load(VALUE, VALUE, ctx.agents[0], settings.for_value())
-    return learners
+    def _publish(
+        self,
+        unit: Unit,
+        input_ids: Callable[[], dict[str, str]],
+        trainers: Trainers,
+        with_state: bool,
+        write_output: Callable[[Path], None],
+        tokens: float,
+    ) -> None:
+        """The weights, the state, and last the stage's own output, which vouches for them."""
+        run, epoch, background = self.files.run, unit.stage.epoch, self.files.background
+        background.wait()
+        inputs = input_ids()
+        parts = [_Part(run.weights(epoch), partial(write_weights, trainers), inputs)]
+        parts += [_Part(run.state(epoch), partial(write_states, trainers), {})] * with_state
+        # A warm start's trainers are closed, so whatever follows it reads the disk.
+        later = self.cfg.checkpoint.background and epoch > 0
+        if later:
+            self.trainers.snapshot.clear()
+            copies = [_copy(part, self.trainers.snapshot, self.world) for part in parts]
+        else:
+            copies = []
+            for part in parts:
+                with publishing(part.target, part.inputs, self.world) as draft:
+                    part.write(draft, None)
+        span = self.files.clock.span([run.output(source) for source in unit.inputs], tokens)
+
+        def finish(world: World) -> None:
+            for part, draft, writes in copies:
+                with publishing(part.target, part.inputs, world, draft=draft):
+                    carry_out(writes, world)
+            if world.leads:
+                with publishing(run.output(unit), inputs, timing=lambda: span) as draft:
+                    write_output(draft)
+                discard(run.progress(unit))
+                if with_state:
+                    discard(inherited_state(run))
+                prune(run, self.cfg, self.graph)
+
+        if later:
+            background.start([*(part.target for part in parts), run.output(unit)], finish, self.world)
+        else:
+            finish(self.world)
+
+    def _inherited_state(self, folder: str) -> Path | None:
+        """A fork's first epoch goes on from its parent's optimiser."""
+        origin = origin_of(self.files.run)
+        if not (origin and folder in origin.state):
+            return None
+        return self.files.require(inherited_state(self.files.run)) / folder
+
+    def _load_trainers(self, epoch: int, saved: Path | None) -> Trainers:
+        """As they are before `epoch`, or where its saved progress has got to."""
+        cfg = self.cfg
+        if saved:
+            checkpoint = saved / "weights", saved / "state"
+        elif epoch > 1:
+            checkpoint = (
+                self.files.require(self.files.run.weights(epoch - 1)),
+                self.files.require(self.files.run.state(epoch - 1)),
+            )
+        else:
+            checkpoint = None
+
+        def load(name: str, role: str, agent: Agent, settings: TrainerConfig) -> Trainer:
+            state: Path | None
+            if checkpoint:
+                weights, state = checkpoint[0] / name, checkpoint[1] / name
+            else:
+                has_own = epoch == 0 or (role == VALUE and VALUE in self.models.sources)
+                weights = self.models.source(role) if has_own else self.models.weights(0, agent)
+                state = self._inherited_state(name)
+            seed = derive_seed(cfg.seed, role)
+            return self.trainers.open(
+                weights, state, settings, agent.model.dtype, scalar_head=role == VALUE, seed=seed
+            )
+
+        settings = cfg.trainer if epoch else replace(cfg.trainer, lr=cfg.warm_start.lr)
+        trainers = {
+            agent.folder: load(agent.folder, agent.name, agent, cfg.team.trainer_for(agent.name, settings))
+            for agent in cfg.agents()
+        }
+        if epoch and cfg.trainer.value.enabled:
+            trainers[VALUE] = load(VALUE, VALUE, self.cfg.agents()[0], settings.for_value())
+        return trainers

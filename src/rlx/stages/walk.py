@@ -4,49 +4,76 @@ With staleness, resident ranks may walk in two lanes: one trains while the other
 only in the run directory, as jobs do.
 """
 
+import logging
 import math
 from collections.abc import Callable, Sequence
-from importlib import import_module
 
 from rlx.plan import Stage, Unit
 from rlx.runs.publish import MANIFEST, appears
-from rlx.stages.context import Context, Interrupted
+from rlx.stages.protocol import Interrupted
+from rlx.stages.runner import StageRunner
+
+log = logging.getLogger(__name__)
 
 
 def walk(
-    ctx: Context, only: Unit | None = None, announce: Callable[[Stage], None] = lambda stage: None
+    runner: StageRunner, only: Unit | None = None, announce: Callable[[Stage], None] = lambda stage: None
 ) -> None:
     """Raises Interrupted if it stopped early on a warning, with nothing lost."""
-    left = ctx.world.broadcast({unit.path for unit in ctx.run.pending(ctx.graph) if only in (None, unit)})
-    stages = [stage for stage in ctx.graph.stages if any(unit.path in left for unit in stage.units)]
-    mine = [stage for stage in stages if ctx.world.lane in (None, "sample" if stage.shards else "train")]
+    background = runner.trainers.background
+    try:
+        _walk(runner, only, announce)
+    except Exception as error:
+        # A stage that fails must not cost the checkpoint before it.
+        try:
+            background.wait()
+        except Exception as failure:
+            if failure is not error:
+                log.error("The last checkpoint was not written: %s", failure)
+        raise
+    background.wait()
+
+
+def _walk(runner: StageRunner, only: Unit | None, announce: Callable[[Stage], None]) -> None:
+    world, run = runner.world, runner.run
+    left = world.broadcast({unit.path for unit in run.pending(runner.graph) if only in (None, unit)})
+    stages = [stage for stage in runner.graph.stages if any(unit.path in left for unit in stage.units)]
+    mine = [stage for stage in stages if world.lane in (None, "sample" if stage.shards else "train")]
     try:
         for index, stage in enumerate(mine):
             # Never before the first stage, so that even a short time limit makes progress.
-            if index and ctx.world.any(ctx.warned()):
+            if index and world.any(runner.warned()):
                 raise Interrupted
             units = [only] if only else stage.units
-            _await_other_lane(ctx, [read for unit in units if unit.path in left for read in unit.inputs])
+            _await_other_lane(runner, runner.awaited_scores(stage))
+            if not only and runner.stops_early(before=stage):
+                runner.trainers.background.wait()
+                return _walk(runner, None, announce)
+            _await_other_lane(runner, [read for unit in units if unit.path in left for read in unit.inputs])
             announce(stage)
-            ctx.clock.start(ctx.world.size, len(units))
-            _work_of(ctx, stage)(ctx, units)
-            ctx.world.barrier()
-        if ctx.world.lane == "train":
+            runner.clock.start(world.size, len(units))
+            with runner.clock.loading():
+                work = runner.stage(stage.kind)
+            work.run(units)
+            world.barrier()
+        if world.lane == "train":
             # The run is declared complete when its first rank ends.
-            _await_other_lane(ctx, [unit for stage in stages for unit in stage.units if unit.path in left])
+            _await_other_lane(runner, [unit for stage in stages for unit in stage.units if unit.path in left])
     except Interrupted:
-        ctx.residents.save_state()
+        runner.trainers.save_state()
         raise
 
 
-def _await_other_lane(ctx: Context, units: Sequence[Unit]) -> None:
-    if ctx.world.lane:
-        files = [ctx.run.output(unit) / MANIFEST for unit in units if ctx.world.leads]
-        if ctx.world.any(not all(appears(file, math.inf, give_up=ctx.warned) for file in files)):
+def _await_other_lane(runner: StageRunner, units: Sequence[Unit]) -> None:
+    world, background = runner.world, runner.trainers.background
+
+    def give_up() -> bool:
+        # The other lane may be waiting for a checkpoint that will never come.
+        background.check()
+        return runner.warned()
+
+    if world.lane:
+        outputs = [runner.run.output(unit) for unit in units if world.leads]
+        files = [folder / MANIFEST for folder in outputs if not background.is_writing(folder)]
+        if world.any(not all(appears(file, math.inf, give_up) for file in files)):
             raise Interrupted
-
-
-def _work_of(ctx: Context, stage: Stage) -> Callable[[Context, Sequence[Unit]], None]:
-    # Imported only when needed, so that a grade job never loads torch.
-    with ctx.clock.loading():
-        return getattr(import_module(f"rlx.stages.{stage.kind}"), stage.kind)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from rlx.reporting.samples import highlights, records
 from rlx.reporting.settings import flat_settings
 from rlx.runs.launch import Launch, Outcome
 from rlx.runs.metrics import Report
+from rlx.runs.origin import origin_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -58,12 +58,16 @@ def _tags(launch: Launch, outcome: Outcome | None) -> dict[str, str]:
     jobs = [
         job
         for each in Launch.all(run)
+        if not each.inherited
         for job in (*each.job_ids().values(), each.record["inside_job"])
         if job
     ]
     tags = {
         "rlx.sweep": run.record["sweep"],
         "rlx.directory": str(run.path),
+        "rlx.copied_from": run.copied_from and run.copied_from["path"],
+        "rlx.origin": str(origin_of(run) or ""),
+        "rlx.reward": run.reward_note,
         "rlx.launch": str(launch.number),
         "rlx.slurm_jobs": job_ranges(jobs),
         "rlx.cause": outcome and outcome.cause and str(outcome)[:_LONGEST],
@@ -114,6 +118,9 @@ def attach(
 
 
 def _sample_rows(launch: Launch) -> list[list[Any]]:
+    # Only now, since it imports Arrow, and most jobs never come here.
+    from rlx.reporting.samples import highlights, records
+
     agents = [agent.name for agent in launch.cfg.agents()]
     return [
         [record[column] for column in _COLUMNS]

@@ -7,8 +7,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from rlx.runs.manifest import DamagedFile, read_record
 from rlx.runs.owner import Owner
-from rlx.runs.publish import read_json, write_json
+from rlx.runs.publish import write_json
 
 EXPIRY_S = 120
 
@@ -57,7 +58,8 @@ def _held(holder: Path) -> bool:
     age = time.time() - holder.stat().st_mtime
     if (holder / "released").exists():
         return False
-    if not (holder / "owner.json").exists():
+    try:
+        alive = read_record(holder / "owner.json", Owner).alive()
+    except (FileNotFoundError, DamagedFile):
         return age < 10
-    alive = Owner(**read_json(holder / "owner.json")).alive()
     return alive is not False and age < EXPIRY_S

@@ -1,16 +1,19 @@
 """Brings a run's MLflow copy up to date with its directory. Safe to repeat, and to kill."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlx.reporting.settings import short_label
+from rlx.runs.evaluations import later_reports
 from rlx.runs.launch import Launch
 from rlx.runs.metrics import Report, reports
 from rlx.runs.timing import spans, time_metrics
 from rlx.tracking.describe import BATCH, attach, describe, is_final
 from rlx.tracking.lease import lease
-from rlx.tracking.store import ARTIFACTS, client_class, create_store, lease_folder, sqlite_file
+from rlx.tracking.store import ARTIFACTS, client_class, create_store, lease_folder, require_locks, sqlite_file
 
 if TYPE_CHECKING:
     from mlflow.entities import Run as TrackedRun
@@ -30,18 +33,21 @@ class Mirror:
         make_client = client_class()
         # SQLite takes one writer at a time, and a server one for each run.
         with lease(lease_folder(self.file or self.launch.run.path / "tracking")) as renew:
+            if self.file:
+                require_locks(self.file)
             self.client = make_client(self.uri)
             tracked = self._find_or_create()
-            if is_final(tracked, self.launch):
+            later = later_reports(self.launch.run)
+            if is_final(tracked, self.launch) and (not later or self._forward(tracked, later, renew)):
                 return str(tracked.info.run_id)
             # Read first, so that whatever it says has ended is in what is sent.
             outcome = self.launch.outcome()
             found = reports(self.launch.run, self.launch.graph)
-            if not self._forward(tracked, found, renew):
+            if not self._forward(tracked, found + later, renew):
                 # MLflow cannot forget a metric, so a run whose epochs were redone is written afresh.
                 self.client.delete_run(tracked.info.run_id)
                 tracked = self._find_or_create()
-                self._forward(tracked, found, renew)
+                self._forward(tracked, found + later, renew)
             describe(self.client, tracked, self.launch, outcome)
             renew()
             # Last, since artifacts may live in a place that is harder to reach.
@@ -51,19 +57,33 @@ class Mirror:
     def _find_or_create(self) -> "TrackedRun":
         run = self.launch.run
         experiment = self._experiment()
-        same = self.client.search_runs([experiment], f"tags.`rlx.id` = '{run.record['id']}'", max_results=1)
+        same = self._find(experiment)
+        # A copy holds its original's id until now. The store may know where that has been moved to.
+        seen_at = same and same.data.tags.get("rlx.directory")
+        run.settle([Path(seen_at)] if seen_at else [])
+        if not same or same.data.tags["rlx.id"] != run.record["id"]:
+            same = self._find(experiment)
         if same:
-            return same[0]
+            return same
         started = int(run.record["created"] * 1000)
-        name = short_label(run.record.get("label", "")) or run.name
+        name = (not run.copied_from and short_label(run.record.get("label", ""))) or run.name
         return self.client.create_run(experiment, started, {"rlx.id": run.record["id"]}, name[:250])
+
+    def _find(self, experiment: str) -> "TrackedRun | None":
+        query = f"tags.`rlx.id` = '{self.launch.run.record['id']}'"
+        return next(iter(self.client.search_runs([experiment], query, max_results=1)), None)
 
     def _experiment(self) -> str:
         from mlflow.exceptions import MlflowException
 
         name = self.launch.cfg.tracking.experiment
         if found := self.client.get_experiment_by_name(name):
-            return str(found.experiment_id)
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+            # A deleted experiment keeps its name and takes no runs, and only an active one can be renamed.
+            self.client.restore_experiment(found.experiment_id)
+            self.client.rename_experiment(found.experiment_id, f"{name} (deleted, {found.experiment_id})")
+            self.client.delete_experiment(found.experiment_id)
         # Left to itself, MLflow keeps artifacts in the working directory of whoever came first.
         artifacts = (self.file.parent / ARTIFACTS).as_uri() if self.file else None
         try:
@@ -86,7 +106,7 @@ class Mirror:
         self.known_run = None
         missing = []
         for item in (*found, *self._new_times()):
-            for key, value in item.values.items():
+            for key, value in {_metric_name(key): value for key, value in item.values.items()}.items():
                 stored = self.known.setdefault(key, {})
                 if item.stage.epoch not in stored:
                     stored[item.stage.epoch] = value
@@ -108,3 +128,9 @@ class Mirror:
             )
             if is_new and (found := spans(self.launch.run, stage)):
                 yield Report(stage, max(span.ended for span in found), time_metrics(stage, found))
+
+
+def _metric_name(key: str) -> str:
+    """Users name their rewards' parts, and one name that MLflow refuses would hold up all the others."""
+    parts = re.sub(r"[^/\w.\- :]", "_", key)[:250].split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)

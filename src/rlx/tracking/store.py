@@ -3,9 +3,12 @@
 import logging
 import os
 import re
+import sqlite3
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import quote, unquote
 
 from rlx.config.secrets import HIDDEN, hide
 from rlx.errors import RlxError
@@ -28,19 +31,25 @@ def choose_uri(setting: str | None) -> str | None:
             f"{hide(uri)!r} is no tracking URI. Set tracking.uri to a server (https://HOST:PORT) "
             "or a database (sqlite:///FILE)."
         )
-    return f"{_SQLITE}{file.expanduser().absolute()}" if uri and (file := sqlite_file(uri)) else uri
+    if uri and (file := sqlite_file(uri)):
+        return sqlite_uri(file.expanduser().absolute()) + "".join(uri.partition("?")[1:])
+    return uri
 
 
 def store_uri(saved: str | None, runs_dir: Path) -> str:
     if saved is None:
-        return f"{_SQLITE}{runs_dir / STORE}"
+        return sqlite_uri(runs_dir / STORE)
     given = os.environ.get("MLFLOW_TRACKING_URI", "")
     # Without the password, MLflow's own variables and credentials file may still get in.
     return given if hide(given) == saved else saved.replace(f"{HIDDEN}@", "")
 
 
+def sqlite_uri(file: Path) -> str:
+    return _SQLITE + re.sub("[%?#]", lambda match: quote(match[0]), str(file))
+
+
 def sqlite_file(uri: str) -> Path | None:
-    return Path(uri.removeprefix(_SQLITE)) if uri.startswith(_SQLITE) else None
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0])) if uri.startswith(_SQLITE) else None
 
 
 def lease_folder(file: Path) -> Path:
@@ -69,5 +78,23 @@ def create_store(uri: str) -> None:
     with lease(lease_folder(file)):
         if not file.exists():
             draft = lease_folder(file) / f"{os.getpid()}-{os.urandom(4).hex()}.db"
-            client(f"{_SQLITE}{draft}").search_experiments(max_results=1)
-            draft.rename(file)
+            try:
+                require_locks(draft)
+                client(sqlite_uri(draft)).search_experiments(max_results=1)
+                draft.rename(file)
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def require_locks(file: Path) -> None:
+    """MLflow would try for minutes, and then say only "disk I/O error"."""
+    try:
+        with closing(sqlite3.connect(file, timeout=0)) as database:
+            database.execute("PRAGMA schema_version")
+    except sqlite3.Error as error:
+        # A store that is busy or damaged is for MLflow to wait for or to report.
+        if error.sqlite_errorname.startswith("SQLITE_IOERR"):
+            raise RlxError(
+                f"MLflow's SQLite store needs file locks, and this file system gives none ({error}). Set "
+                "tracking.uri to a server, or to a file where locks work, such as sqlite:///~/mlflow.db."
+            ) from error

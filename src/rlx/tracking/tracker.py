@@ -1,15 +1,19 @@
 """Updates MLflow in the background, so that a slow or dead store never holds up a run."""
 
 import logging
+import math
 import threading
 import time
 
 from rlx.config.secrets import hide
 from rlx.runs.directory import Run
+from rlx.runs.evaluations import owning_launch
 from rlx.runs.launch import Launch
-from rlx.runs.publish import read_json, write_json
+from rlx.runs.manifest import DamagedFile, read_object
+from rlx.runs.publish import write_json
 from rlx.tracking.mirror import Mirror
 from rlx.tracking.store import store_uri
+from rlx.tracking.views import update_views
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +23,7 @@ _UNFINISHED = "the last update did not finish"
 
 class Tracker:
     def __init__(self, launch: Launch) -> None:
+        launch = owning_launch(launch)
         self.run = launch.run
         self.mirror = Mirror(launch, store_uri(launch.cfg.tracking.uri, launch.run.path.parent))
         self._thread: threading.Thread | None = None
@@ -47,6 +52,11 @@ class Tracker:
             self._record(_UNFINISHED)
         return self._problem
 
+    def idle_s(self) -> float:
+        """The time since any process last updated the run's copy, or tried to."""
+        file = self.run.path / "tracking.json"
+        return time.time() - file.stat().st_mtime if file.exists() else math.inf
+
     def _start(self) -> threading.Thread:
         self._due = False
         self._thread = threading.Thread(target=self._update, daemon=True)
@@ -60,6 +70,7 @@ class Tracker:
             # Whatever went wrong, the metrics are safe in the run directory, and `rlx status` shows this.
             self._record(hide(f"{type(error).__name__}: {error}").splitlines()[0][:300])
             self._due = True
+        update_views(self.mirror.launch, self.mirror.launch.cfg.tracking)
         self._rested_at = time.monotonic() + (20 * _REST_S if self._problem else _REST_S)
 
     def _record(self, problem: str | None, run_id: str | None = None) -> None:
@@ -75,4 +86,8 @@ class Tracker:
 
 def tracking_problem(run: Run) -> str | None:
     file = run.path / "tracking.json"
-    return read_json(file)["problem"] if file.exists() else None
+    try:
+        problem: str | None = read_object(file, ["problem"])["problem"] if file.exists() else None
+    except DamagedFile as error:
+        return str(error)
+    return problem

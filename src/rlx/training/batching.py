@@ -1,33 +1,19 @@
 """Dealing responses to optimiser steps, ranks and micro-batches.
 
-Every split keeps the order, so a group stays together and shares its prompt.
+Every split keeps the order, so a group stays together and shares its prompt, as the turns of an episode do.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from itertools import chain
 
-from rlx.models.traces import Trace
-
-T = TypeVar("T")
+from rlx.training.examples import Example
+from rlx.tree import grouped, split_evenly
 
 
-@dataclass(frozen=True, kw_only=True)
-class Example:
-    """What must go through the model in one pass: a response or, under full attention, one row of it."""
-
-    # Its place among the examples that it was measured with, and its response's among theirs.
-    index: int
-    response: int
-    trace: Trace
-    # Tokens in a training pass: those that its group shares, and its own.
-    shared_tokens: int
-    own_tokens: int
-    rows: int
-
-
-def split_evenly(items: Sequence[T], parts: int) -> list[Sequence[T]]:
-    return [items[part * len(items) // parts : (part + 1) * len(items) // parts] for part in range(parts)]
+def split_steps(examples: Sequence[Example], steps: int) -> list[list[Example]]:
+    """For at most `steps` optimiser steps, with as many whole responses in each."""
+    responses = list(grouped(examples, lambda example: example.response).values())
+    return [list(chain(*share)) for share in split_evenly(responses, min(steps, len(responses)))]
 
 
 def split_by_work(examples: Sequence[Example], ranks: int) -> list[list[Example]]:
@@ -53,6 +39,27 @@ def micro_batches(examples: Sequence[Example], budget: int) -> list[list[Example
     return batches
 
 
+def padded_batches(examples: Sequence[Example], budget: int) -> list[list[Example]]:
+    """On the plain path no prompt is shared, and every row costs as much as the longest."""
+    batches: list[list[Example]] = []
+    longest = 0
+    for example in examples:
+        length = example.shared_tokens + example.own_tokens
+        if not batches or max(longest, length) * (len(batches[-1]) + 1) > budget:
+            batches.append([])
+            longest = 0
+        longest = max(longest, length)
+        batches[-1].append(example)
+    return batches
+
+
 def _cost(example: Example, previous: Example | None) -> int:
-    follows_its_group = previous is not None and previous.trace.prompt == example.trace.prompt
-    return example.own_tokens + (0 if follows_its_group else example.shared_tokens)
+    already_there = previous.shared_tokens if previous and _continues(example, previous) else 0
+    return example.own_tokens + example.shared_tokens - already_there
+
+
+def _continues(example: Example, previous: Example) -> bool:
+    """Whether its prompt begins with the same blocks: it is of the same group, or the episode's next turn."""
+    masks_it = example.masks_prompt or previous.masks_prompt
+    aligned = (example.shared_tokens - previous.shared_tokens) % example.block_size == 0
+    return aligned and example.prompt[: len(previous.prompt)] == previous.prompt and not masks_it

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
+from rlx.models.deferred import fill_all
 from rlx.training.config import TrainerConfig
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -26,6 +27,8 @@ class Engine(Protocol):
 
     def step(self) -> float:
         """Apply the gradient and clear it. Returns its norm before clipping, which may not be finite."""
+
+    def set_lr(self, lr: float) -> None: ...
 
     def weight(self, name: str) -> Tensor: ...
 
@@ -67,6 +70,7 @@ class PlainEngine:
     def __init__(self, network: nn.Module, cfg: TrainerConfig) -> None:
         self.forward: Callable[..., Tensor] = network
         self._network = network
+        fill_all(network)
         self._max_norm = cfg.max_grad_norm
         self._masters: dict[str, Tensor] = {}
         # (weight, master), where the optimiser cannot work on the weight itself.
@@ -96,6 +100,10 @@ class PlainEngine:
                 weight.copy_(master)
         self._optimizer.zero_grad()
         return norm
+
+    def set_lr(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
 
     def weight(self, name: str) -> Tensor:
         return self._network.get_parameter(name).detach()

@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from rlx.errors import RlxError
 from rlx.models.files import json_bytes, read_json, tensor_shapes
-from rlx.models.saving import LazyTensors, write_together
+from rlx.models.saving import LazyTensors, Snapshot, write_together
 from rlx.training.engine import MASTER, MOMENTS, Engine
 from rlx.world import World
 
@@ -19,14 +19,22 @@ _FORMAT_VERSION = 1
 Shapes = Mapping[str, torch.Size]
 
 
-def save_state(folder: Path, engine: Engine, shapes: Shapes, steps: int, masters: bool, world: World) -> None:
+def save_state(
+    folder: Path,
+    engine: Engine,
+    shapes: Shapes,
+    steps: int,
+    masters: bool,
+    world: World,
+    snapshot: Snapshot | None = None,
+) -> None:
     keys = (*MOMENTS, MASTER) if masters else MOMENTS
     files: dict[str, bytes | LazyTensors] = {}
     # Before the first step there are no moments, and the masters equal the weights.
     for name in shapes if steps else ():
         files[f"{name}.safetensors"] = {key: partial(engine.get_state, name, key) for key in keys}
     files[MANIFEST] = json_bytes({"format_version": _FORMAT_VERSION, "steps": steps})
-    write_together(folder, files, world)
+    write_together(folder, files, world, snapshot)
 
 
 def load_state(folder: Path, engine: Engine, shapes: Shapes, masters: bool) -> int:

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlx.errors import require_choice
+from rlx.imports import without
+from rlx.models.deferred import fill, fill_all
 from rlx.models.layout import filler_layout
 from rlx.models.network import Backbone
 from rlx.models.plain import score_for
@@ -20,8 +23,9 @@ from rlx.world import World
 
 # DeepSpeed chooses its device at import. Left alone, it takes a GPU that torch cannot use.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-# Its log keeps the standard output that it finds at import, and ours is for results.
-with contextlib.redirect_stdout(sys.stderr):
+# Its log keeps the standard output that it finds at import, and ours is for results. MLflow, which
+# takes longer to import than all the rest, is only for its autotuner.
+with contextlib.redirect_stdout(sys.stderr), without("mlflow"):
     import deepspeed
     from deepspeed import utils as fragments
 logging.getLogger("DeepSpeed").setLevel(logging.WARNING)
@@ -30,6 +34,8 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 # Elements that are communicated at once.
 _BUCKET = 10**8
+# An environment variable, as RLX_ATTENTION is.
+OVERLAP = "RLX_OVERLAP"
 
 
 class ZeroEngine:
@@ -41,13 +47,16 @@ class ZeroEngine:
         if self._like.is_cuda:
             # DeepSpeed takes this for the device's index, which it is not where Slurm binds GPUs to tasks.
             os.environ["LOCAL_RANK"] = str(self._like.device.index)
-        self._optimizer = adamw(trainable(network).values(), cfg)
+        settings = _settings(network, cfg)
+        if not self._splits_weights:
+            fill_all(network)
         # Ranks finish reading their weights at different times, and a long wait in NCCL times out.
         world.barrier()
         with contextlib.redirect_stdout(sys.stderr):
-            self._engine, *_ = deepspeed.initialize(
-                model=network, optimizer=self._optimizer, config=_settings(network, cfg)
-            )
+            if self._splits_weights:
+                _read_shares(network, settings)
+            self._optimizer = adamw(trainable(network).values(), cfg)
+            self._engine, *_ = deepspeed.initialize(model=network, optimizer=self._optimizer, config=settings)
         self.forward: Callable[..., Tensor] = self._engine
 
     def backward(self, loss: Tensor, last: bool) -> None:
@@ -65,6 +74,10 @@ class ZeroEngine:
             return math.nan
         norm = float(self._engine.get_global_grad_norm())
         return norm if norm >= 0 else math.nan
+
+    def set_lr(self, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
 
     def weight(self, name: str) -> Tensor:
         parameter = self._network.get_parameter(name)
@@ -115,10 +128,26 @@ class ZeroEngine:
         self._engine.destroy()
 
 
+def _read_shares(network: nn.Module, settings: dict[str, Any]) -> None:
+    """Read one parameter at a time, and keep only this rank's share of it."""
+    first, *rest = network.parameters()
+    fill(first)
+    deepspeed.init_distributed(verbose=False)
+    deepspeed.zero.Init(module=nn.ParameterList([first]), config_dict_or_path=settings, dtype=first.dtype)
+    for parameter in rest:
+        fill(parameter)
+        first.convert_to_zero_parameters([parameter])  # type: ignore[attr-defined]
+
+
 def _settings(network: nn.Module, cfg: TrainerConfig) -> dict[str, Any]:
     # Buckets are allocated whole, however small the model.
     bucket = min(_BUCKET, sum(parameter.numel() for parameter in network.parameters()))
     zero: dict[str, Any] = {"stage": cfg.memory.zero_stage, "reduce_bucket_size": bucket}
+    overlap = os.environ.get(OVERLAP, "0")
+    require_choice(OVERLAP, overlap, ("0", "1"))
+    # Stage 3 always sends gradients during the backward pass, and stage 1 sends them only once a step.
+    if overlap == "1" and cfg.memory.zero_stage == 2:
+        zero["overlap_comm"] = True
     if cfg.memory.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
     return {

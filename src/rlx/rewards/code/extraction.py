@@ -9,10 +9,17 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType
 
+from rlx.rewards.code.fragments import is_fragment
+from rlx.rewards.reasoning import reply_of
+
 # Compiling absurd text fails in any of these ways.
 COMPILE_ERRORS = (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError)
 
-_FENCE = re.compile(r"(?P<before>.*?)(?<![`~])(?:`{3,}+|~{3,}+)[ \t]*+(?P<label>[\w+#-]*+)\s*")
+# After a label may come a file's name or attributes, as in python:a.py or python title="a.py".
+_FENCE = re.compile(
+    r"(?P<before>.*?)(?<![`~])(?:`{3,}+|~{3,}+)[ \t]*+(?P<label>[\w+#-]*+)"
+    r"(?:(?<=\w)(?::[\w./-]++|(?: ++\w++=(?:\"[^\"]*+\"|[\w.-]++))++| *+\{[^}]*+\}))?\s*"
+)
 # Inside a fence, one with text after it. Indented or after a quote, it is in a string.
 _CLOSING_FENCE = re.compile(r"(?P<before>(?: *+[^`'\"#\s][^`'\"#]*+)?)```(?P<label>)[^`]*")
 _INDENTED = re.compile(r"(?:[ \t]*\n)*+[ \t]")
@@ -28,28 +35,26 @@ _PROSE_LINE = re.compile(
 )
 
 
-def extract_program(text: str, subjects: Sequence[str] = (), starter: str = "") -> list[str]:
+def extract_program(
+    text: str, subjects: Sequence[str] = (), starter: str = "", prompt: str = ""
+) -> list[str]:
     """The pieces of source to run in order, or none if there is no code. `subjects` are the names that the
     tests need; a stdin/stdout task has none."""
     text = re.sub(r"\r\n?", "\n", text)
     text = re.sub(r"(```python) +(?=(?:def|class|import|from) )", r"\1\n", text)
-    _, thought, reply = text.rpartition("</think>")
-    if thought and "```" not in reply and _is_wanted(reply, subjects) and not _compiles(text):
-        # An answer without a fence must not lose to a fenced draft.
-        text = reply
+    text = _outside_reasoning(text, prompt)
     blocks = [block for block in _blocks(text, starter) if block.strip()]
     if not blocks:
         return []
-
-    def rank(number: int) -> tuple[bool, int]:
-        return _is_wanted(blocks[number], subjects), number
-
-    chosen = max(range(len(blocks)), key=rank)
-    if not rank(chosen)[0]:
+    wanted = [number for number, block in enumerate(blocks) if _is_wanted(block, subjects)]
+    whole = (number for number in reversed(wanted) if _is_whole(blocks[number], blocks[:number], subjects))
+    chosen = 0 if len(blocks) == len(wanted) == 1 else next(whole, None)
+    if chosen is None:
         bodies = (_continue_starter(starter, block) for block in reversed(blocks))
         if program := next(filter(None, bodies), None):
             return [program]
-        chosen = max((number for number, block in enumerate(blocks) if _compiles(block)), default=chosen)
+        compiling = (number for number, block in enumerate(blocks) if _compiles(block))
+        chosen = max(wanted or compiling, default=len(blocks) - 1)
     main = blocks[chosen]
     if not _compiles(main) and (program := _continue_starter(starter, main)):
         return [program]
@@ -108,6 +113,29 @@ def with_body(starter: str) -> str:
     return f"{starter.rstrip()}\n{_body_indent(starter)}pass\n"
 
 
+def _outside_reasoning(text: str, prompt: str) -> str:
+    """A tag that is part of a program, as in a string, is no tag."""
+    if "think>" not in text:
+        return reply_of(text, prompt)
+    if _compiles(text) and _CODE_LINE.search(text):
+        return text
+
+    def masked(fence: re.Match[str]) -> str:
+        return fence[0].replace("think>", "think\0>") if _compiles(fence[1]) else fence[0]
+
+    text = re.sub(r"```python\n(.*?)```", masked, text, flags=re.DOTALL)
+    return reply_of(text, prompt).replace("think\0>", "think>")
+
+
+def _is_whole(block: str, earlier: Sequence[str], subjects: Sequence[str]) -> bool:
+    block = _dedent(block)
+    if _compiles(block):
+        return not is_fragment(parse(block), map(parse, filter(_compiles, earlier)), subjects)
+    # A broken solution is still the answer. Prose is none, and nor is a bare signature.
+    is_signature = re.fullmatch(r"(?:\s*+(?:def |class |#)[^\n]*+)+\s*", block) and "return" not in block
+    return bool(_CODE_LINE.search(block)) and not is_signature and not re.search(r"(?m)^\s*\.\.\.", block)
+
+
 def _is_wanted(block: str, subjects: Sequence[str]) -> bool:
     if subjects:
         return _defines(block, subjects)
@@ -125,10 +153,20 @@ def _blocks(text: str, starter: str) -> list[str]:
     if rest and rest[0][0] == "" and len(rest) % 2 == 1 and bare and not _CODE_LINE.search(rest[0][1]):
         # The prompt opened the fence, so the first one here closes it.
         return [bare]
-    fenced = [body for label, body in rest if label in _PYTHON_LABELS]
     labelled = any(label for label, _ in rest if label in _PYTHON_LABELS)
+    fenced = [
+        body
+        for label, body in rest
+        if label in _PYTHON_LABELS and (label or not labelled or _may_be_code(body, starter))
+    ]
     code = [body for body in fenced if labelled or _CODE_LINE.search(_dedent(body))]
     return [bare, *code] if _CODE_LINE.match(before_fences.lstrip("\n")) or not code else code
+
+
+def _may_be_code(block: str, starter: str) -> bool:
+    """Beside a fence marked as Python, an unmarked one may well hold pseudocode."""
+    defines = re.match(r"\s*(?:def|class|import|from) ", block)
+    return bool(defines or _compiles(_dedent(block)) or _continue_starter(starter, block))
 
 
 def _sections(text: str) -> Iterator[tuple[str | None, str]]:

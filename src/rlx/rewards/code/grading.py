@@ -1,17 +1,21 @@
 """From a completion and a task's tests to a grade."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from types import CodeType
 
 from rlx.data.task import CodeTests
 from rlx.rewards.attempt import Attempt
+from rlx.rewards.code.checkers import refuse_lax_checker
 from rlx.rewards.code.levels import award, examine
+from rlx.rewards.code.outputs import OutputRule, compile_checker
 from rlx.rewards.code.program import join, keep_to_roles
-from rlx.rewards.code.running import Killed, PastDeadline, Result, Run
+from rlx.rewards.code.running import Killed, PastDeadline, ProgramRun, Result
 from rlx.rewards.code.structure import defines
 from rlx.rewards.code.suite import Suite, build_suite
 from rlx.rewards.config import RewardConfig
@@ -22,12 +26,24 @@ _SHOWN_CHARACTERS = 300
 _LEVEL_TIMEOUTS = 3
 
 
-def grade_code(attempt: Attempt, cfg: RewardConfig, sandbox: Sandbox, *, by_level: bool) -> Grade:
-    """`by_level` chooses `code_levels` over `code`."""
+def grade_code(
+    attempt: Attempt,
+    cfg: RewardConfig,
+    sandbox: Sandbox,
+    *,
+    by_level: bool,
+    checker: tuple[CodeType, ...] = (),
+) -> Grade:
+    """`by_level` chooses `code_levels` over `code`. `checker` is for tasks that have none of their own."""
     tests = attempt.task.tests
     if tests is None or (by_level and tests.inputs):
         raise ValueError(f"the task has no tests{' of a function' if by_level else ''}")
-    suite = None if tests.inputs else build_suite(tests, attempt.task.prefix)
+    rule = OutputRule(
+        cfg.float_tolerance if tests.tolerance is None else tests.tolerance,
+        cfg.ignore_case if tests.ignore_case is None else tests.ignore_case,
+        compile_checker(tests.checker) if tests.checker else checker,
+    )
+    suite = None if tests.inputs else build_suite(tests, attempt.task.prefix, rule.tolerance)
     program = keep_to_roles(join(attempt, suite)) if by_level else join(attempt, suite)
     if attempt.revealed is not None:
         suite = suite and suite.only(attempt.revealed)
@@ -41,11 +57,12 @@ def grade_code(attempt: Attempt, cfg: RewardConfig, sandbox: Sandbox, *, by_leve
     elif has_answer:
         # Without partial credit one time-out settles the reward, and the other tests would take as long.
         timeouts = _LEVEL_TIMEOUTS if by_level else len(labels) if cfg.partial_credit else 1
+        run = partial(_run, program.compiled(tests), tests, suite, rule, cfg, sandbox, timeouts)
         try:
-            results, in_time = _run(program.compiled(), tests, suite, cfg, sandbox, timeouts, repeat=False)
+            results, in_time = run(repeat=False)
         except (Killed, SandboxLost):
             sandbox.restart()
-            results, in_time = _run(program.compiled(), tests, suite, cfg, sandbox, timeouts, repeat=True)
+            results, in_time = run(repeat=True)
 
     passed = sum(result.verdict == "passed" for result in results)
     credit = _credit(results, len(labels), attempt.unpaid)
@@ -77,6 +94,7 @@ def _run(
     program: Sequence[CodeType],
     tests: CodeTests,
     suite: Suite | None,
+    rule: OutputRule,
     cfg: RewardConfig,
     sandbox: Sandbox,
     timeouts: int,
@@ -84,10 +102,16 @@ def _run(
     repeat: bool,
 ) -> tuple[list[Result], bool]:
     """The results, up to that many time-outs, and whether they came within the deadline."""
-    run = Run(sandbox, tests.time_limit or cfg.sandbox.test_seconds, cfg.deadline, repeat=repeat)
+    run = ProgramRun(sandbox, tests.time_limit or cfg.sandbox.test_seconds, cfg.deadline, repeat=repeat)
+    if rule.checker and tests.inputs:
+        # With a clock of its own, since this is not the program's time.
+        trial = ProgramRun(sandbox, tests.time_limit or cfg.sandbox.test_seconds, math.inf, repeat=repeat)
+        refuse_lax_checker(rule.checker, tests, trial.script)
     cases = list(zip(tests.inputs, tests.outputs, strict=True))
     outcomes = (
-        run.function_tests(program, suite) if suite else (run.stdio_test(program, *case) for case in cases)
+        run.function_tests(program, suite)
+        if suite
+        else (run.stdio_test(program, *case, rule) for case in cases)
     )
     results = []
     with closing(outcomes):

@@ -11,7 +11,7 @@ from rlx.trajectory import Grade
 
 
 @dataclass
-class Finding:
+class AgentFinding:
     """About one agent's function."""
 
     function: str
@@ -28,7 +28,7 @@ class Finding:
 def examine(program: Program, grade: Grade) -> Grade:
     """Adds a finding for each agent to the detail, as `agents`."""
     *helpers, main = findings = [
-        Finding(part.function, returns_a_value(part.pieces, part.function), part.error)
+        AgentFinding(part.function, returns_a_value(part.pieces, part.function), part.error)
         for part in program.parts
     ]
     # A task may ask for a function that changes its argument and returns nothing.
@@ -44,7 +44,7 @@ def examine(program: Program, grade: Grade) -> Grade:
 def award(grade: Grade, credit: float, bonus_needs_all_tests: bool) -> Grade:
     """The reward of an examined grade, with each of its components. `credit` is what its tests earned."""
     detail = json.loads(grade.detail or "{}")
-    *helpers, main = findings = [Finding(**finding) for finding in detail["agents"]]
+    *helpers, main = findings = [AgentFinding(**finding) for finding in detail["agents"]]
     parses = main.found and not any(finding.syntax_error for finding in findings)
     points = {"main_defined": 0.6 * main.found, "syntax": 0.5 * parses, "tests": credit * parses}
     if helpers:

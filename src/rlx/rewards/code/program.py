@@ -5,15 +5,17 @@ import re
 from dataclasses import dataclass, replace
 from types import CodeType
 
+from rlx.data.task import CodeTests
 from rlx.rewards.attempt import Attempt
 from rlx.rewards.code.extraction import COMPILE_ERRORS, compile_source, extract_program, parse, with_body
+from rlx.rewards.code.habits import ASSUMED_IMPORTS, method_as_function, without_own_tests
 from rlx.rewards.code.structure import bound_names, defines
 from rlx.rewards.code.suite import Suite
 from rlx.rewards.sandbox.channel import describe
 
 
 @dataclass(frozen=True)
-class Part:
+class AgentCode:
     """One agent's code."""
 
     # What it is asked to define. A helper's function has the agent's name.
@@ -40,14 +42,19 @@ class Program:
     # What the task provides, such as its starter code.
     given: list[str]
     # In the team's order, so the last is the one under test.
-    parts: list[Part]
+    parts: list[AgentCode]
 
     @property
     def pieces(self) -> list[str]:
         return [*self.given, *(piece for part in self.parts for piece in part.pieces)]
 
-    def compiled(self) -> list[CodeType]:
-        return list(map(compile_source, self.pieces))
+    def compiled(self, tests: CodeTests) -> list[CodeType]:
+        code = list(map(without_own_tests, self.pieces))
+        if any(re.search(r"^class Solution\b", piece, re.MULTILINE) for piece in self.pieces):
+            code.insert(0, ASSUMED_IMPORTS)
+            if tests.calls and tests.entry_point.isidentifier():
+                code.append(method_as_function(tests.entry_point))
+        return code
 
 
 def join(attempt: Attempt, suite: Suite | None) -> Program:
@@ -55,7 +62,8 @@ def join(attempt: Attempt, suite: Suite | None) -> Program:
     task = attempt.task
     assert task.tests is not None
     starter, subjects = task.tests.starter, suite.subjects if suite else []
-    pieces = extract_program(attempt.completion, subjects, starter)
+    sought = [*subjects, "Solution"] if task.tests.calls else subjects
+    pieces = extract_program(attempt.completion, sought, starter, attempt.prompt)
     given = [with_body(starter)] if starter else []
     if attempt.team:
         # The prefix is in the last agent's completion, and the helpers run before that.
@@ -65,9 +73,12 @@ def join(attempt: Attempt, suite: Suite | None) -> Program:
         given = []
     if starter and len(pieces) > 1:
         pieces = pieces[1:]
-    helpers = [Part(member.name, extract_program(member.text, [member.name])) for member in attempt.team[:-1]]
+    helpers = [
+        AgentCode(member.name, extract_program(member.text, [member.name], prompt=member.prompt))
+        for member in attempt.team[:-1]
+    ]
     function = task.entry_point if task.entry_point in subjects else next(iter(subjects), "")
-    return Program(given, [*helpers, Part(function or "", pieces)])
+    return Program(given, [*helpers, AgentCode(function or "", pieces)])
 
 
 def keep_to_roles(program: Program) -> Program:
@@ -79,7 +90,7 @@ def keep_to_roles(program: Program) -> Program:
     return Program(["import math", *program.given], parts)
 
 
-def _without(part: Part, names: set[str]) -> Part:
+def _without(part: AgentCode, names: set[str]) -> AgentCode:
     if not names or part.error:
         return part
     pieces = []

@@ -12,10 +12,11 @@ from types import CodeType
 from typing import NamedTuple
 
 from rlx.rewards import wire
+from rlx.rewards.code.outputs import OutputRule, read_verdict
 from rlx.rewards.code.suite import Suite
 from rlx.rewards.sandbox import scratch
 from rlx.rewards.sandbox.roles import STARTED
-from rlx.rewards.sandbox.sandbox import Child, Sandbox
+from rlx.rewards.sandbox.sandbox import ConfinedProcess, Sandbox
 from rlx.rewards.stopwatch import TICK, Stopwatch, has_ended
 from rlx.trajectory import Verdict
 
@@ -38,7 +39,7 @@ class _OverLimit(Exception):
         self.result = Result(verdict, error)
 
 
-class Run:
+class ProgramRun:
     """One pass over one program's tests. On a repeat, being killed is the program's own failure."""
 
     def __init__(self, sandbox: Sandbox, test_seconds: float, deadline: float, *, repeat: bool) -> None:
@@ -63,27 +64,52 @@ class Run:
             finally:
                 scratch.empty(self._sandbox.scratch)
 
-    def stdio_test(self, program: Sequence[CodeType], given: str, expected: str) -> Result:
+    def stdio_test(self, program: Sequence[CodeType], given: str, expected: str, rule: OutputRule) -> Result:
+        stdin, wanted = given.replace("\r\n", "\n").encode(), expected.encode()
+        printed = self._run_script(program, stdin)
+        if isinstance(printed, Result):
+            return printed
+        if self._is_accepted(rule, stdin, wanted, printed) if rule.checker else rule.matches(printed, wanted):
+            return Result("passed")
+        return Result("wrong", f"printed {printed[:200].decode(errors='replace')!r}")
+
+    def _is_accepted(self, rule: OutputRule, given: bytes, expected: bytes, printed: bytes) -> bool:
+        """A checker may well crash on nonsense. It is at fault if it fails on the expected output too."""
+        said = self._run_script(rule.checker, marshal.dumps((given, expected, printed)))
+        if isinstance(said, bytes) and (verdict := read_verdict(said)) is not None:
+            return verdict
+        said = self._run_script(rule.checker, marshal.dumps((given, expected, expected)))
+        if isinstance(said, bytes) and read_verdict(said):
+            return False
+        why = (
+            said.error
+            if isinstance(said, Result)
+            else f"it said {said.strip()[-100:].decode(errors='replace')!r}"
+        )
+        raise RuntimeError(f"the checker must give true, 1 or 100 for the expected output, but {why}")
+
+    def _run_script(self, program: Sequence[CodeType], given: bytes) -> bytes | Result:
+        """What it printed, or how it failed."""
+        printed, failure = self.script(program, given)
+        return failure or printed
+
+    def script(self, program: Sequence[CodeType], given: bytes) -> tuple[bytes, Result | None]:
+        """What it printed with `given` as its input, and how it failed, if it did."""
         # Files never fill up as pipes do, and the sandbox limits their size.
         with tempfile.TemporaryFile() as stdin, tempfile.TemporaryFile() as stdout:
-            stdin.write(given.replace("\r\n", "\n").encode())
+            stdin.write(given)
             stdin.seek(0)
             try:
                 with self._sandbox.child("script", (program,), stdin.fileno(), stdout.fileno()) as script:
                     self._start_watching(script)
-                    if failure := self._await_end(script):
-                        return Result("error", failure)
+                    error = self._await_end(script)
+                    failure = Result("error", error) if error else None
             except _OverLimit as over:
-                return over.result
+                failure = over.result
             finally:
                 scratch.empty(self._sandbox.scratch)
             stdout.seek(0)
-            printed = stdout.read()
-        # Split no further than needed, since a program may print millions of words.
-        words = expected.encode().split()
-        if printed.split(None, len(words)) == words:
-            return Result("passed")
-        return Result("wrong", f"printed {printed[:200].decode(errors='replace')!r}")
+            return stdout.read(), failure
 
     def _tests_in_one_process(self, code: Sequence[CodeType], suite: Suite, first: int) -> Iterator[Result]:
         tests = [(test.preparation, test.body) for test in suite.tests]
@@ -102,7 +128,9 @@ class Run:
                 result, is_last = self._next_report(program, checker, suite)
                 yield result
 
-    def _next_report(self, program: Child, checker: Child, suite: Suite) -> tuple[Result, bool]:
+    def _next_report(
+        self, program: ConfinedProcess, checker: ConfinedProcess, suite: Suite
+    ) -> tuple[Result, bool]:
         """A result, and whether it is the last from these two processes."""
         self._test_started = self._watch.seconds
         try:
@@ -121,7 +149,7 @@ class Run:
         checker.reusable = is_last and unchanged and suite.leaves_no_trace
         return Result(verdict, error), is_last
 
-    def _await_end(self, program: Child) -> str | None:
+    def _await_end(self, program: ConfinedProcess) -> str | None:
         """What went wrong, unless it exited with status 0."""
         said = b""
         with suppress(ConnectionResetError):
@@ -134,7 +162,7 @@ class Run:
             return None
         return said.removeprefix(STARTED).decode(errors="replace") or f"the program {_ending(code)}"
 
-    def _exit_code(self, child: Child) -> int:
+    def _exit_code(self, child: ConfinedProcess) -> int:
         # Wait until it has truly ended, so that our own SIGKILL is not taken for someone else's.
         while not has_ended(child.pid):
             self._enforce_limits()
@@ -153,7 +181,7 @@ class Run:
             if ready:
                 return True
 
-    def _start_watching(self, *children: Child) -> None:
+    def _start_watching(self, *children: ConfinedProcess) -> None:
         self._earlier_seconds += self._watch.seconds
         self._watch, self._test_started = Stopwatch(*(child.pid for child in children)), 0.0
 

@@ -1,8 +1,11 @@
 """Splits a task's asserts or its `check` function into tests, by syntax tree."""
 
+import __future__
+
 import ast
 import builtins
 import dis
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +14,7 @@ from types import CodeType
 
 from rlx.data.task import CodeTests
 from rlx.rewards.code.extraction import compile_source, given_helpers, names_in, with_body
-from rlx.rewards.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES, ON_COPIES
+from rlx.rewards.sandbox.checker import LIBRARY_NAMES, MODULE_NAMES, ON_COPIES, SAME_JSON
 
 _BUILT_INS = frozenset(vars(builtins))
 _HARMLESS = {
@@ -77,9 +80,16 @@ def _names(code: CodeType, *operations: str) -> set[str]:
     return own.union(*inner) if "LOAD_GLOBAL" in operations else own
 
 
-def build_suite(tests: CodeTests, prefix: str) -> Suite:
+def build_suite(tests: CodeTests, prefix: str, tolerance: float) -> Suite:
     starter = tests.starter or given_helpers(prefix)
-    return _build(tuple(tests.asserts), tests.check, tests.entry_point, starter, tests.setup)
+    calls = zip(tests.calls, tests.returns, strict=True)
+    asserts = [*tests.asserts, *(_as_assert(tests.entry_point, *call, tolerance) for call in calls)]
+    return _build(tuple(asserts), tests.check, tests.entry_point, starter, tests.setup)
+
+
+def _as_assert(function: str, arguments: str, result: str, tolerance: float) -> str:
+    call = f"{function}({repr(json.loads(arguments))[1:-1]})"
+    return f"assert {SAME_JSON}({call}, {json.loads(result)!r}, {tolerance})"
 
 
 # The samples of a group arrive together.
@@ -98,7 +108,8 @@ def _build(asserts: tuple[str, ...], check: str, entry_point: str, starter: str,
     if not tests:
         raise ValueError("the task has no test that asserts anything about the program")
     imports = [_compile(node) for node, _ in set_up if isinstance(node, (ast.Import, ast.ImportFrom))]
-    helpers = [compile_source(given, "<starter>")]
+    # Its annotations may name what it never imports, such as List.
+    helpers = [compile(given, "<starter>", "exec", __future__.annotations.compiler_flag, True, optimize=0)]
     steps = helpers + [step for test in tests for step in test.preparation + test.body]
     names = {name.partition(".")[0] for step in steps for name in names_in(step)}
     handles = subjects.union(re.findall(r"^def check\(\s*(\w+)", check, re.MULTILINE))

@@ -5,6 +5,7 @@ It is confined like a program, since tests are code from a dataset and handle wh
 
 import builtins
 import marshal
+import math
 import resource
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ LIBRARY_NAMES = {
 MODULE_NAMES = {name: name for name in (*sys.stdlib_module_names, "numpy")} | {"np": "numpy"}
 # The name under which tests find `_on_copies`.
 ON_COPIES = "__on_copies__"
+# Likewise for `_same_json`.
+SAME_JSON = "__matches__"
 
 # What either side may do with the other's objects.
 SAFE_OPERATIONS: Operations = {
@@ -42,7 +45,7 @@ class _Names(dict[str, Any]):
     """The tests' built-ins. A name that nothing trusted defines is the program's."""
 
     def __init__(self, channel: Channel, subjects: Sequence[str]) -> None:
-        super().__init__(vars(builtins), **{ON_COPIES: _on_copies})
+        super().__init__(vars(builtins), **{ON_COPIES: _on_copies, SAME_JSON: _same_json})
         self._channel, self._subjects = channel, subjects
         self.used_the_program = False
         for name in subjects:
@@ -115,6 +118,20 @@ def _on_copies(function: object) -> object:
     if not isinstance(function, Remote):
         return function
     return lambda *arguments: function(*copy_data(arguments))
+
+
+def _same_json(value: object, expected: object, tolerance: float) -> bool:
+    """JSON has no tuples, and no keys but strings."""
+    if isinstance(expected, list) and isinstance(value, (list, tuple)):
+        pairs = zip(value, expected, strict=False)
+        return len(value) == len(expected) and all(_same_json(*pair, tolerance) for pair in pairs)
+    if isinstance(expected, dict) and isinstance(value, dict):
+        named = {str(key) if isinstance(key, int) else key: item for key, item in value.items()}
+        has_keys = len(value) == len(expected) and named.keys() == expected.keys()
+        return has_keys and all(_same_json(named[key], item, tolerance) for key, item in expected.items())
+    if isinstance(expected, float) and isinstance(value, (int, float)):
+        return math.isclose(value, expected, rel_tol=tolerance, abs_tol=tolerance)
+    return value == expected
 
 
 def _peak_megabytes() -> int:

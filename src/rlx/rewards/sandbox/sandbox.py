@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import rlx
 from rlx.errors import RlxError
 from rlx.rewards import wire
 from rlx.rewards.config import SandboxConfig
@@ -35,7 +34,7 @@ class SandboxLost(Exception):
 
 
 @dataclass
-class Child:
+class ConfinedProcess:
     pid: int
     link: socket.socket
     exit_code: int | None = None
@@ -44,10 +43,15 @@ class Child:
 
 
 class Sandbox:
-    """Uses the new folder `folder`, which the caller removes."""
+    """Uses the new folder `folder`, which the caller removes. Programs find `preloaded` modules imported."""
 
     def __init__(
-        self, cfg: SandboxConfig, folder: Path, hidden: Sequence[Path], mechanisms: Sequence[str] = MECHANISMS
+        self,
+        cfg: SandboxConfig,
+        folder: Path,
+        hidden: Sequence[Path],
+        mechanisms: Sequence[str] = MECHANISMS,
+        preloaded: Sequence[str] = (),
     ) -> None:
         self.cfg = cfg
         folder.mkdir(mode=0o700)
@@ -59,13 +63,14 @@ class Sandbox:
         self._settings = {
             "python_path": list(map(str, python_path)),
             "readable": list(map(str, readable)),
-            "hidden": list(map(str, _hidden(hidden, python_path, readable))),
+            "hidden": list(map(str, _hidden([*hidden, *_special_files(cfg)], python_path, readable))),
+            "preloaded": list(preloaded),
             "scratch": str(self.scratch),
             "root": str(root),
             "memory_mb": cfg.memory_mb,
             "output_mb": cfg.output_mb,
         }
-        self._spare_checker: Child | None = None
+        self._spare_checker: ConfinedProcess | None = None
         self._mechanisms = list(mechanisms)
         self._failures: dict[str, str] = {}
         # A mechanism that fails may leave the spawner half confined, so begin afresh without it.
@@ -95,7 +100,7 @@ class Sandbox:
         return lines
 
     @contextmanager
-    def child(self, role: str, job: tuple[Any, ...], *fds: int) -> Iterator[Child]:
+    def child(self, role: str, job: tuple[Any, ...], *fds: int) -> Iterator[ConfinedProcess]:
         """A confined process that plays one of `roles`, until the block ends."""
         child = self._take_spare_checker() if role == "checker" else None
         child = child or self._fork()
@@ -111,7 +116,7 @@ class Sandbox:
             else:
                 self.end(child)
 
-    def end(self, child: Child) -> int:
+    def end(self, child: ConfinedProcess) -> int:
         if child.exit_code is None:
             with child.link:
                 child.exit_code = self._ask(child.pid)
@@ -132,24 +137,24 @@ class Sandbox:
             self._spare_checker.link.close()
             self._spare_checker = None
 
-    def _take_spare_checker(self) -> Child | None:
+    def _take_spare_checker(self) -> ConfinedProcess | None:
         spare, self._spare_checker = self._spare_checker, None
         if spare is None:
             return None
         if has_ended(spare.pid):
             self.end(spare)
             return None
-        return Child(spare.pid, spare.link)
+        return ConfinedProcess(spare.pid, spare.link)
 
-    def _fork(self) -> Child:
+    def _fork(self) -> ConfinedProcess:
         link, far_end = socket.socketpair()
         with far_end:
-            return Child(self._ask(0, far_end.fileno()), link)
+            return ConfinedProcess(self._ask(0, far_end.fileno()), link)
 
     def _start(self) -> dict[str, str]:
         self._control, far_end = socket.socketpair()
         libraries = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
-        package_parent, fd = Path(rlx.__file__).parents[1], far_end.fileno()
+        package_parent, fd = Path(__file__).parents[3], far_end.fileno()
         with far_end, _fixed_addresses():
             self._spawner = subprocess.Popen(
                 [sys.executable, "-SP", "-Xutf8", "-c", _START, package_parent, str(fd)],
@@ -223,13 +228,39 @@ def _readable(python_path: list[Path], cfg: SandboxConfig) -> list[Path]:
         and os.access(path, os.R_OK)
         and not any(folder.is_relative_to(path.resolve()) for folder in private)
     ]
+    return [*python_path, *found, *_chosen(cfg)]
+
+
+def _chosen(cfg: SandboxConfig) -> list[Path]:
     chosen = [Path(name).expanduser().absolute() for name in cfg.readable]
     for path in chosen:
         if not path.exists():
             raise RlxError(
                 f"reward.sandbox.readable names {path}, which does not exist. Correct or remove it."
             )
-    return [*python_path, *found, *chosen]
+        if not (path.is_dir() or path.is_file()):
+            raise RlxError(
+                f"reward.sandbox.readable names {path}, which is no folder or plain file. Remove it."
+            )
+    return chosen
+
+
+def _special_files(cfg: SandboxConfig) -> Iterator[Path]:
+    """FIFOs, sockets and devices lead to other processes, even from a read-only folder."""
+    folders = [path for path in _chosen(cfg) if path.is_dir()]
+    while folders:
+        folder = folders.pop()
+        try:
+            entries = list(os.scandir(folder))
+        except (PermissionError, FileNotFoundError):
+            # It may hold anything.
+            yield folder
+            continue
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(Path(entry))
+            elif not (entry.is_symlink() or entry.is_file()):
+                yield Path(entry)
 
 
 def _hidden(hidden: Sequence[Path], python_path: list[Path], readable: list[Path]) -> list[Path]:

@@ -12,6 +12,7 @@ import signal
 import site
 import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,7 +32,7 @@ def main(control_fd: int) -> None:
     sys.argv = ["program.py"]
     site.setquit()
     sys.set_int_max_str_digits(0)
-    for module in _PRELOADED.split():
+    for module in [*_PRELOADED.split(), *settings["preloaded"]]:
         __import__(module)
 
     syscall_filter, failures = _confine(settings)
@@ -55,6 +56,9 @@ def _confine(settings: dict[str, Any]) -> tuple[syscalls.Filter | None, dict[str
     try:
         if "namespaces" in mechanisms:
             scratch = files.enter_namespaces(readable, hidden, scratch, Path(settings["root"]))
+            # A read-only mount lets a program write to a FIFO that is made later. Landlock does not.
+            with suppress(OSError):
+                files.enter_landlock([Path("/")], [], scratch)
         elif "landlock" in mechanisms:
             files.enter_landlock(readable, hidden, scratch)
     except OSError as error:

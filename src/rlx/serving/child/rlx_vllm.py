@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import traceback
-from collections import deque
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -48,13 +47,12 @@ class WorkerExtension:
         return [module for module in self.get_model().modules() if isinstance(module, kind)]
 
 
-class Engine:
-    def __init__(self, link: Connection, arguments: dict[str, Any]) -> None:
+class VllmEngine:
+    def __init__(self, arguments: dict[str, Any]) -> None:
         sigterm_ignored = signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
         from vllm import LLM
         from vllm.platforms import current_platform
 
-        self._link = link
         self._llm = LLM(
             **{"disable_log_stats": True} | arguments,
             skip_tokenizer_init=True,
@@ -66,68 +64,77 @@ class Engine:
         )
         self._llm.collective_rpc("rlx_set_up", args=(sigterm_ignored,))
         self._asleep: list[str] = []
-        self._requests = 0
+        self._parameters: dict[str, Any] = {}
+        self._running: set[str] = set()
 
-    def generate(
-        self,
-        prompts: list[list[int]],
-        seeds: list[int],
-        budgets: list[int],
-        concurrency: int,
-        temperature: float,
-        **filters: Any,
-    ) -> list[tuple[list[int], list[float]]]:
-        """Each prompt's tokens and log-probabilities. Any message from the parent cuts it short."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
+    def begin(self, temperature: float, **filters: Any) -> None:
+        """What follows is drawn with these settings, and shares the prefix cache."""
+        self._abort(*self._running)
         self._wake("weights", "kv_cache")
         # Cached keys may be those of older weights.
         if not self._llm.reset_prefix_cache():
             raise RuntimeError("vLLM could not empty its prefix cache")
         self._llm.collective_rpc("rlx_set_temperature", args=(temperature or 1.0,))
+        self._parameters = {"temperature": 1.0 if temperature else 0.0, **filters}
+
+    def step(
+        self, add: list[tuple[str, list[int], int, int]], abort: list[str], steps: int
+    ) -> dict[str, tuple[list[int], list[float]]]:
+        """Each request's new tokens and log-probabilities, after `steps` or as soon as one has finished.
+
+        `add` has each new request's name, prompt, seed and budget.
+        """
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
         engine = self._llm.llm_engine
-        results: list[tuple[list[int], list[float]]] = [([], []) for _ in prompts]
-        waiting, running = deque(range(len(prompts))), dict[str, int]()
-        while (waiting or running) and not self._link.poll():
-            while waiting and len(running) < concurrency:
-                index = waiting.popleft()
-                self._requests += 1
-                running[str(self._requests)] = index
-                parameters = SamplingParams(
-                    temperature=1.0 if temperature else 0.0,
-                    seed=seeds[index],
-                    max_tokens=budgets[index],
-                    logprobs=0,
-                    # Only rlx's stop ids count.
-                    ignore_eos=True,
-                    detokenize=False,
-                    output_kind=RequestOutputKind.DELTA,
-                    **filters,
-                )
-                engine.add_request(str(self._requests), {"prompt_token_ids": prompts[index]}, parameters)
+        self._abort(*abort)
+        for name, prompt, seed, budget in add:
+            parameters = SamplingParams(
+                seed=seed,
+                max_tokens=budget,
+                logprobs=0,
+                # Only rlx's stop ids count.
+                ignore_eos=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.DELTA,
+                **self._parameters,
+            )
+            engine.add_request(name, {"prompt_token_ids": prompt}, parameters)
+            self._running.add(name)
+        results: dict[str, tuple[list[int], list[float]]] = {}
+        running = len(self._running)
+        for _ in range(steps):
             for output in engine.step():
-                (tokens, logprobs), (new,) = results[running[output.request_id]], output.outputs
+                (tokens, logprobs), (new,) = results.setdefault(output.request_id, ([], [])), output.outputs
                 if new.finish_reason not in (None, "stop", "length"):
                     raise RuntimeError(f"a request ended with {new.finish_reason!r}")
                 for token, scores in zip(new.token_ids, new.logprobs or [], strict=True):
                     tokens.append(token)
                     logprobs.append(scores[token].logprob)
                 if output.finished:
-                    del running[output.request_id]
-        engine.abort_request(list(running))
+                    self._running.remove(output.request_id)
+            if len(self._running) < running:
+                break
         return results
 
     def load(self, weights: str) -> None:
+        self._abort(*self._running)
         self._wake("weights")
         self._llm.collective_rpc("rlx_load", args=(weights,))
 
     def rest(self) -> None:
+        self._abort(*self._running)
         if "weights" not in self._asleep:
             # vLLM cannot fall asleep again from half awake.
             self._wake("kv_cache")
             # Level 1 keeps the weights in the host's memory, since the next call need not bring new ones.
             self._llm.sleep(level=1)
             self._asleep = ["weights", "kv_cache"]
+
+    def _abort(self, *names: str) -> None:
+        if running := self._running.intersection(names):
+            self._llm.llm_engine.abort_request(list(running))
+            self._running -= running
 
     def _wake(self, *parts: str) -> None:
         if tags := [part for part in parts if part in self._asleep]:
@@ -136,13 +143,13 @@ class Engine:
 
 
 def serve(link: Connection) -> None:
-    engine = Engine(link, link.recv())
+    start = link.recv()
+    os.chdir(start["folder"])
+    engine = VllmEngine(start["arguments"])
     link.send({"result": None})
     while True:
         message = link.recv()
-        # An interruption has done its work by arriving.
-        if (call := message.pop("call")) != "interrupt":
-            link.send({"result": getattr(engine, call)(**message)})
+        link.send({"result": getattr(engine, message.pop("call"))(**message)})
 
 
 if __name__ == "__main__":

@@ -1,0 +1,2 @@
+# One reply to each task, which the reward grades.
+name: none

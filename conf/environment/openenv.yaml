@@ -1,0 +1,2 @@
+# An OpenEnv server: add environment.url=http://HOST:PORT.
+name: openenv

@@ -1,0 +1,2 @@
+# Your own class with `reset` and `step`: add environment.factory=FILE.py:NAME.
+name: python

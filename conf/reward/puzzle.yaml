@@ -1,0 +1,2 @@
+# Checks a Countdown or Sudoku answer by the rules of the puzzle.
+name: puzzle

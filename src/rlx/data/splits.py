@@ -1,0 +1,17 @@
+"""The names of splits."""
+
+# The split of a file, or of files whose names say nothing.
+UNNAMED = ""
+# Each split's files.
+Splits = dict[str, list[str]]
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+
+
+def usual_split(word: str) -> str | None:
+    """`train`, `validation` or `test`, if the word means one of them."""
+    return _WORDS.get(word.strip().lower())

@@ -1,0 +1,1 @@
+"""From prompts to graded trajectories. The stages and `RolloutController` both go through here."""

@@ -1,1 +1,0 @@
-"""Learning from pairs of a better and a worse response."""

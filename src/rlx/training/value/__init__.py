@@ -1,1 +1,0 @@
-"""The value model: its settings, its recursions and its update."""
