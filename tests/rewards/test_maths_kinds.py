@@ -487,6 +487,62 @@ ANSWERS = r"""
     5; 2  ==  2, 5
     2, 5, 5  !=  2, 5
     \pm 2, \pm 3  ==  2, -2, 3, -3
+    5\text{ab}  !=  5
+    5\mathrm{xy}  !=  5
+    5 \text{ pts}  ==  5
+    5 \text{ cc}  ==  5
+    A'  !=  A
+    x' + 1  !=  x + 1
+    y''  !=  y'
+    f'(2)  !=  f(2)
+    A'B  !=  AB'
+    \theta'  !=  \theta
+    a_1'  !=  a_1
+    a_1'  !=  a_2'
+    (fg)'  !=  fg
+    f'(x) - f(x)  !=  f(x) - f'(x)
+    f'(x) g(x) + f(x) g'(x)  ==  g'(x) f(x) + g(x) f'(x)
+    f^{\prime}(x)  ==  f'(x)
+    y″ + y = 0  ==  y + y'' = 0
+    y' + y = 0  !=  y'' + y = 0
+    A' = (1, 2)  ==  (1, 2)
+    3 \text{ o'clock}  ==  3
+    A^T  !=  A
+    A^{T}  ==  A^\top
+    5'  ==  5
+    5'  !=  5^\circ
+    5'  !=  5 \text{ degrees}
+    5'  !=  5''
+    5' 3''  !=  8
+    5' 3''  ==  5'3''
+    30^\circ 15'  !=  45
+    30^\circ 15'  !=  15^\circ 30'
+    30°15′  ==  30^{\circ} 15^{\prime}
+    1:2:3  !=  1:3:2
+    1:2:3  !=  1:6
+    1 : 2 : 3  ==  1:2:3
+    1 : \sqrt3 : 2  ==  1:\sqrt{3}:2
+    4 : 5 : 6, 1 : 2 : 3  ==  1:2:3, 4:5:6
+    4:6  ==  2:3
+    5^\circ  !=  5\%
+    \$5  !=  5\%
+    \$5  ==  5
+    \sin 30^\circ  !=  \sin 30
+    \sin 30^\circ  ==  \frac12
+    2\cos(20^\circ)  ==  2 \sin 70°
+    \sin^2 20^\circ  !=  \sin^2 70^\circ
+    \angle ABC  !=  \angle ACB
+    \angle ABC  ==  \angle CBA
+    \vec{a} \times \vec{b}  !=  \vec{b} \times \vec{a}
+    \vec{a} \times \vec{b}  !=  \vec{a} \cdot \vec{b}
+    \vec a \times \vec b  ==  \vec{a}\times\vec{b}
+    5\ldots  !=  5
+    3.141592\ldots  ==  3.141592
+    \color{red}{5}  ==  5
+    \textcolor{blue}{\frac{1}{2}}  ==  0.5
+    \color{red}{5}  !=  6
+    \underline{5}  ==  5
+    x^{\underline{3}}  !=  x^3
 """
 # A completion, with [...] for a box.
 COMPLETIONS = r"""

@@ -7,6 +7,7 @@ from functools import partial
 from rlx.rewards.maths.chains import contradicts_itself
 from rlx.rewards.maths.labels import is_constant, label_key, split_label
 from rlx.rewards.maths.latex import TEXT, split, tidy
+from rlx.rewards.maths.notation import must_match_as_symbols, same_symbols
 from rlx.rewards.maths.ranges import same_range
 from rlx.rewards.maths.structures import Same, same_matrix, same_named_values, same_parts, same_sets
 from rlx.rewards.maths.units import split_unit, units_differ
@@ -33,12 +34,20 @@ def is_equivalent(answer: str, expected: str, tolerance: float | None = None) ->
     if (verdict := same_range(answer, expected, tolerance)) is not None:
         return verdict
     if not units_differ(answer, expected) and any(
-        same_text(one, other) if must_match_as_text(one, other) else same_value(one, other, tolerance)
+        _same_whole(one, other, tolerance)
         for one in _readings(answer, expected)
         for other in _readings(expected, answer)
     ):
         return True
     return not must_match_as_text(answer, expected) and same_parts(answer, expected, same)
+
+
+def _same_whole(answer: str, expected: str, tolerance: float | None) -> bool:
+    if must_match_as_text(answer, expected):
+        return same_text(answer, expected)
+    if must_match_as_symbols(answer, expected):
+        return same_symbols(answer, expected)
+    return same_value(answer, expected, tolerance)
 
 
 def _same_labelled(answer: str, expected: str, same: Same) -> bool | None:
@@ -47,7 +56,7 @@ def _same_labelled(answer: str, expected: str, same: Same) -> bool | None:
         keys = label_key(given[0]), label_key(wanted[0])
         if keys[0] == keys[1]:
             return same(given[1], wanted[1])
-        # The parser drops primes, and takes f(2) for f(3).
+        # A derivative is not its function, and the parser takes f(2) for f(3).
         numbers = [re.findall(r"\d+", key) for key in keys]
         return False if "'" in "".join(keys) or (all(numbers) and numbers[0] != numbers[1]) else None
     if given and not _is_statement(expected):

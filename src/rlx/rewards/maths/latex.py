@@ -18,6 +18,7 @@ COMMA = r",(?<!\d,)|,(?!\d{3}(?!\d))|;|\b(?:and|or)\b"
 # ruff: noqa: RUF001
 _SYMBOLS = str.maketrans(
     dict.fromkeys("−–", "-")
+    | {"′": "'", "″": "''"}
     | {"°": r"^\circ ", "℃": r"^\circ C", "℉": r"^\circ F", "ℝ": r"\mathbb{R}", "、": ",", "⁄": "/"}
     | {
         symbol: rf" \{name} "
@@ -74,6 +75,8 @@ _UNICODE: _Rules = [
 ]
 _SPELLINGS: _Rules = [
     (r"\$, ?\$", ", "),
+    (r"\\(?:text)?color ?\{\w+\}|^\\underline(?=\{[^{}]+\}$)", ""),
+    (r"\^\{((?:\\prime ?)+)\}|\^\\prime", lambda match: "'" * match[0].count("prime")),
     (r"(?<!\\)\$|[€£¥₹]|(?<!\\)\\[!()]|\\(?:left|right)\.", ""),
     (r"\\\\|\\([a-zA-Z]+)", lambda match: _SYNONYMS.get(match[1], match[0])),
     (r"(= ?-?[\d.]+) *\\q?quad *(?=[a-zA-Z] ?=)", r"\1, "),

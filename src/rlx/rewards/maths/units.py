@@ -52,8 +52,8 @@ _NOT_UNITS = re.compile(
     r"|squared|cubed|doubled|tripled|halved|factorial|plus|minus|negative|divided|sin|cos|tan|log|sqrt"
     r"|at (?:least|most)|(?:times|over|point|root|to|below) (?:[a-z]|zero|one|two|three|four|five|six|seven"
     r"|eight|nine)|repeating|recurring)\b"
-    # A lone letter that is no unit's symbol.
-    r"|^\W*(?-i:[abfjknqr])\W*$",
+    # Variables: a lone letter that is no unit's symbol, or a usual product.
+    r"|^\W*(?-i:[abfjknqr]|abc?|bc|[abc]?[xyz]+|pq)\W*$",
     re.I,
 )
 # Letters that are a scale, unless the task speaks of what they measure.
@@ -63,7 +63,12 @@ _SCALE_LETTERS = {
     "B": ("billion", "byte"),
 }
 # Signs that are units, and the units that they cannot be.
-_SIGNS = {r"\^\\circ$": r"\brad", r"^-?\\\$": r"\b(?:cent|euro|pence|pound)s?\b", r"%$": r"^(?!.*cent)"}
+_SIGNS = {
+    r"\^\\circ$": r"\brad",
+    r"^-?\\\$": r"\b(?:cent|euro|pence|pound)s?\b",
+    r"%$": r"^(?!.*cent)",
+    r"\d'+$": r"\bdegree",
+}
 
 
 def split_unit(latex: str) -> tuple[str, str]:
@@ -112,6 +117,8 @@ def units_differ(one: str, other: str) -> bool:
     ours, theirs = split_unit(one)[1], split_unit(other)[1]
     if ours and theirs:
         return not _units_agree(ours, theirs)
+    if len({sign for sign in _SIGNS for side in (one, other) if re.search(sign, side)}) > 1:
+        return True
     bare, unit = (other, ours) if ours else (one, theirs)
     return bool(unit) and any(
         re.search(sign, bare) and re.search(excluded, plain(unit)) for sign, excluded in _SIGNS.items()

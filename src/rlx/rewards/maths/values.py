@@ -12,6 +12,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, latex2sympy, no
 from math_verify.grader import is_equation, should_treat_as_complex, take_first_relation, take_last_relation
 
 from rlx.rewards.maths.latex import TEXT
+from rlx.rewards.maths.notation import spelt_for_the_parser
 
 # Its removal of units reads 2m as 2, and drops a second guess made in \text{}.
 _NORMALIZATION = replace(math_verify.LatexExtractionConfig().normalization_config, units=False, boxed="none")
@@ -53,7 +54,7 @@ def parse(latex: str, is_real: bool = True) -> Any:
     This is math-verify's parser. Its own `parse` ignores the case of variables, and may settle for a part.
     """
     latex = re.sub(rf"{TEXT}\{{[a-zA-Z ]{{3,}}\}}", lambda word: word[0].lower(), latex)
-    latex = normalize_latex(latex, _NORMALIZATION)
+    latex = normalize_latex(spelt_for_the_parser(latex), _NORMALIZATION)
     try:
         return latex2sympy(latex, is_real=is_real, normalization_config=None, conversion_config=_KEEP_CASE)
     # It raises a bare Exception for what it cannot read.
