@@ -38,7 +38,7 @@ def fork(runs: list[str], overrides: list[str], epoch: str) -> None:
     with _requests("fork", [*runs, *overrides], epoch) as requests:
         for request in requests:
             origin = origin_of(request.run) if request.run.exists() else Origin(**request.pins.origin or {})
-            log.info("%s is %s, and trains %d epochs.", request.run.name, origin, request.cfg.epochs)
+            log.info("%s is %s, and trains to epoch %d.", request.run.name, origin, request.cfg.epochs)
         _fail_with_any(carry_out(requests))
 
 
