@@ -537,6 +537,35 @@ ANSWERS = r"""
     \vec{a} \times \vec{b}  !=  \vec{a} \cdot \vec{b}
     \vec a \times \vec b  ==  \vec{a}\times\vec{b}
     5\ldots  !=  5
+    \{1, \ldots, 5\}  !=  \{1, 5\}
+    \{1, 2, \ldots, 5\}  ==  1, 2, \dots, 5
+    1, 2, 3, ...  ==  1,2,3,\ldots
+    1 + 2 + \cdots + n  ==  1+2+\dots+n
+    (\pm 1, \mp 1)  !=  (\pm 1, \pm 1)
+    \sin x^\circ  !=  \sin x
+    \sin(30^\circ + 15^\circ)  !=  \sin 45
+    \sin(30^\circ + 15^\circ)  ==  \frac{\sqrt2}{2}
+    (1 + r)^T  !=  1 + r
+    (1 + r)^T  ==  (r + 1)^{T}
+    e^{T}  !=  e
+    2\left(\frac12\right)  !=  2.5
+    2\left(\frac12\right)  ==  1
+    2\frac12  ==  2.5
+    2[3]  !=  5
+    2(3) + \pi  !=  5 + \pi
+    2(3) + \pi  ==  6 + \pi
+    (2)(3)(4)  ==  24
+    2(3 + 4)  ==  14
+    4\binom{4}{2}  !=  10
+    4\binom{4}{2}  ==  24
+    \binom{4}{2}\binom{3}{1}  ==  18
+    \binom{4}{2}\binom{3}{1}  !=  9
+    \log_2(8)  ==  3
+    \frac12(4)  ==  2
+    1 < 2  !=  2 < 3
+    \pi > 3  ==  3 < \pi
+    1 < 2 < 4  !=  \sqrt2 < 1.5 < \pi
+    \sqrt2 < \frac32 < \pi  ==  \sqrt{2} < 1.5 < \pi
     3.141592\ldots  ==  3.141592
     \color{red}{5}  ==  5
     \textcolor{blue}{\frac{1}{2}}  ==  0.5

@@ -111,9 +111,6 @@ def tidy(latex: str) -> str:
     # In a matrix, a space separates entries instead of thousands.
     if not latex.endswith("]") and not re.fullmatch(r"\([^,]*\)", latex):
         latex = re.sub(r"(?<=\d) (?=\d{3}\b(?!/))", "", latex)
-    if re.fullmatch(r"[-+\d() ]+", latex):
-        # The parser takes 2(3) for a mixed number, and adds.
-        latex = re.sub(r"(?<=[\d)]) ?\(", r" \\cdot (", latex)
     return latex.removesuffix(".").strip()
 
 

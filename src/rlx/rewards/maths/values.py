@@ -42,7 +42,11 @@ def same_parsed(given: Any, wanted: Any, tolerance: float | None) -> bool:
         # An error of just the tolerance must not fail by binary rounding.
         if error.is_Number and error.is_finite and error <= tolerance * (1 + 1e-9):
             return True
-    if _is_equation_against_value(given, wanted) or _case_differs(given, wanted):
+    if (
+        _is_equation_against_value(given, wanted)
+        or _case_differs(given, wanted)
+        or _relate_other_numbers(given, wanted)
+    ):
         return False
     return _is_close(given, wanted) and _same_repeats(given, wanted)
 
@@ -55,8 +59,16 @@ def parse(latex: str, is_real: bool = True) -> Any:
     """
     latex = re.sub(rf"{TEXT}\{{[a-zA-Z ]{{3,}}\}}", lambda word: word[0].lower(), latex)
     latex = normalize_latex(spelt_for_the_parser(latex), _NORMALIZATION)
+    # A lone 30° is 30 with a unit.
+    in_radians = bool(re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", latex))
     try:
-        return latex2sympy(latex, is_real=is_real, normalization_config=None, conversion_config=_KEEP_CASE)
+        return latex2sympy(
+            latex,
+            is_real=is_real,
+            convert_degrees=in_radians,
+            normalization_config=None,
+            conversion_config=_KEEP_CASE,
+        )
     # It raises a bare Exception for what it cannot read.
     except Exception:
         return latex
@@ -82,6 +94,14 @@ def _case_differs(*sides: Any) -> bool:
         for side in sides
     )
     return one != other and set(map(str.lower, one)) == set(map(str.lower, other))
+
+
+def _relate_other_numbers(*sides: Any) -> bool:
+    """To math-verify, 1 < 2 equals 2 < 3, since both are true."""
+    if not all(isinstance(side, (sympy.Rel, sympy.And)) and not side.free_symbols for side in sides):
+        return False
+    one, other = ({term.evalf(6) for each in side.atoms(sympy.Rel) for term in each.args} for side in sides)
+    return one != other
 
 
 def _same_repeats(*sides: Any) -> bool:
