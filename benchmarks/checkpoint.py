@@ -28,8 +28,8 @@ from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
 from rlx.runs.manifest import read_manifest
 from rlx.stages.background import BackgroundWriter
+from rlx.stages.checkpointing import CheckpointPublisher
 from rlx.stages.runner import StageRunner
-from rlx.stages.train import TrainStage
 from rlx.stages.walk import walk
 from rlx.world import World
 
@@ -62,7 +62,7 @@ class Side:
 
         start = clock()
         with (
-            self._timing(TrainStage, "_publish"),
+            self._timing(CheckpointPublisher, "publish"),
             self._timing(BackgroundWriter, "wait"),
             suppress(StopIteration),
         ):

@@ -3,27 +3,25 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from rlx.config.schema import Config
 from rlx.config.sources import VALUE
 from rlx.config.team import Agent
-from rlx.models.saving import Snapshot, Write, carry_out
 from rlx.plan import Graph, Unit
 from rlx.runs.advantages import write_advantages
-from rlx.runs.checkpoints import CHECKPOINT, prune
+from rlx.runs.checkpoints import CHECKPOINT
 from rlx.runs.metrics import METRICS
 from rlx.runs.origin import inherited_state, origin_of
-from rlx.runs.publish import clear_drafts, discard, hidden_beside, publishing, write_json
+from rlx.runs.publish import clear_drafts, discard, write_json
 from rlx.seeds import derive_seed
+from rlx.stages.checkpointing import CheckpointPublisher
 from rlx.stages.engines import InferenceEngines
 from rlx.stages.files import RunFiles
 from rlx.stages.model_store import ModelStore
 from rlx.stages.progress import UpdateProgress
 from rlx.stages.tasks import TaskStore
-from rlx.stages.trainers import TrainerCache, Trainers, write_states, write_weights
+from rlx.stages.trainers import TrainerCache, Trainers
 from rlx.stages.training_data import TrainingData
 from rlx.stages.updates import EpochUpdate
 from rlx.training.config import TrainerConfig
@@ -31,21 +29,6 @@ from rlx.training.trainer import Trainer
 from rlx.world import World
 
 log = logging.getLogger(__name__)
-
-
-class _Part(NamedTuple):
-    """A folder of a checkpoint."""
-
-    target: Path
-    write: Callable[[Path, Snapshot | None], None]
-    inputs: dict[str, str]
-
-
-def _copy(part: _Part, snapshot: Snapshot, world: World) -> tuple[_Part, Path, list[Write]]:
-    """Collective. Returns it with its draft, and this rank's writes into that."""
-    draft = world.broadcast(hidden_beside(part.target))
-    part.write(draft, snapshot)
-    return part, draft, snapshot.take_writes()
 
 
 @dataclass(frozen=True)
@@ -94,56 +77,13 @@ class TrainStage:
             if result.trained:
                 write_advantages(draft, result.trained)
 
-        self._publish(unit, input_ids, trainers, with_state, write_output, learned.get("tokens", 0))
+        publisher = CheckpointPublisher(cfg, self.world, self.files, self.graph, self.trainers.snapshot)
+        publisher.publish(unit, input_ids, trainers, with_state, write_output, learned.get("tokens", 0))
         if epoch:
             self.trainers.hold(epoch, trainers)
         else:
             for trainer in trainers.values():
                 trainer.close()
-
-    def _publish(
-        self,
-        unit: Unit,
-        input_ids: Callable[[], dict[str, str]],
-        trainers: Trainers,
-        with_state: bool,
-        write_output: Callable[[Path], None],
-        tokens: float,
-    ) -> None:
-        """The weights, the state, and last the stage's own output, which vouches for them."""
-        run, epoch, background = self.files.run, unit.stage.epoch, self.files.background
-        background.wait()
-        inputs = input_ids()
-        parts = [_Part(run.weights(epoch), partial(write_weights, trainers), inputs)]
-        parts += [_Part(run.state(epoch), partial(write_states, trainers), {})] * with_state
-        # A warm start's trainers are closed, so whatever follows it reads the disk.
-        later = self.cfg.checkpoint.background and epoch > 0
-        if later:
-            self.trainers.snapshot.clear()
-            copies = [_copy(part, self.trainers.snapshot, self.world) for part in parts]
-        else:
-            copies = []
-            for part in parts:
-                with publishing(part.target, part.inputs, self.world) as draft:
-                    part.write(draft, None)
-        span = self.files.clock.span([run.output(source) for source in unit.inputs], tokens)
-
-        def finish(world: World) -> None:
-            for part, draft, writes in copies:
-                with publishing(part.target, part.inputs, world, draft=draft):
-                    carry_out(writes, world)
-            if world.leads:
-                with publishing(run.output(unit), inputs, timing=lambda: span) as draft:
-                    write_output(draft)
-                discard(run.progress(unit))
-                if with_state:
-                    discard(inherited_state(run))
-                prune(run, self.cfg, self.graph)
-
-        if later:
-            background.start([*(part.target for part in parts), run.output(unit)], finish, self.world)
-        else:
-            finish(self.world)
 
     def _inherited_state(self, folder: str) -> Path | None:
         """A fork's first epoch goes on from its parent's optimiser."""
