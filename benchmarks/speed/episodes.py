@@ -11,15 +11,15 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PrinterCallback, TrainerCallback
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PrinterCallback
 
+from .against_trl import RATE, TakeTurns, trl_settings
 from .grpo import reward
-from .measure import Bench, Cost, alternate, clock, cost_of, speed_up
+from .measure import Bench, alternate, speed_up
 from .runs import resident_run
 from .workloads import GROUP, random_model
 
 _TURNS = 8
-_RATE = 1e-9
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A reply is one of the words, so that rewards differ, and then these tokens.
 _WORDS = [f"Step{number}." for number in range(8)]
@@ -47,7 +47,7 @@ class Game:
 
 def against_trl(bench: Bench) -> Iterator[str]:
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOTrainer
 
     size, folder = bench.size, _calling_model(bench)
     (source := bench.folder / "tool.py").write_text(_TOOL + inspect.getsource(reward))
@@ -56,47 +56,24 @@ def against_trl(bench: Bench) -> Iterator[str]:
         "\n".join(json.dumps({"question": q}) for q in questions)
     )
     overrides = [
-        *["model=smollm", f"model.path={folder}", f"model.dtype={size.dtype}", f"trainer.lr={_RATE}"],
+        *["model=smollm", f"model.path={folder}", f"model.dtype={size.dtype}", f"trainer.lr={RATE}"],
         *["dataset=custom", f"dataset.path={data}", "dataset@eval.dataset=toy"],
         *["reward=python", f"reward.function={source}:reward", f"rollout.tasks={size.epoch_tasks}"],
         *["environment=tools", f"environment.tools=[{source}:wait]", f"environment.max_turns={_TURNS}"],
     ]
-    ours: list[Cost] = []
-    theirs: list[Cost] = []
     their_turns: list[int] = []
 
     def rewards(completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
         their_turns.extend(sum(each["role"] == "assistant" for each in chat) for chat in completions)
         return [reward("", "", [], tokens) for tokens in completion_ids]
 
-    class TakeTurns(TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            self.start = clock()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            theirs.append(Cost(clock() - self.start, 0, 0))
-            ours.append(cost_of(run.next_epoch))
-
-    gpu, count = torch.cuda.is_available(), size.epoch_tasks * GROUP
-    at_once = min(count, size.trl_sequences_at_once)
-    args = GRPOConfig(
-        output_dir=str(bench.folder / "trl"),
-        # The first step warms both up.
+    # The first step warms both up.
+    args = trl_settings(
+        bench,
+        size.epoch_tasks,
         max_steps=bench.rounds + 1,
-        num_generations=GROUP,
-        per_device_train_batch_size=at_once,
-        gradient_accumulation_steps=count // at_once,
         max_completion_length=1024,
         max_tool_calling_iterations=_TURNS - 1,
-        learning_rate=_RATE,
-        loss_type="grpo",
-        use_cpu=not gpu,
-        bf16=size.dtype == "bfloat16",
-        activation_checkpointing=gpu,
-        pad_to_multiple_of=None,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
     )
     trainer = GRPOTrainer(
         LlamaForCausalLM.from_pretrained(folder, dtype=getattr(torch, size.dtype), use_kernels=False),
@@ -105,20 +82,20 @@ def against_trl(bench: Bench) -> Iterator[str]:
         train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": q}]} for q in questions]),
         processing_class=AutoTokenizer.from_pretrained(folder, padding_side="left"),
         tools=[runpy.run_path(str(source))["wait"]],
-        callbacks=[TakeTurns()],
     )
     trainer.remove_callback(PrinterCallback)
     with resident_run(bench.folder, overrides) as run:
+        trainer.add_callback(timed := TakeTurns(run))
         # The model's weights of almost zero give subnormal gradients, which slow a CPU several times over.
         torch.set_flush_denormal(True)
         try:
             trainer.train()
         finally:
             torch.set_flush_denormal(False)
-        turns = len(run.trajectories(run.epoch)) / count
+        turns = len(run.trajectories(run.epoch)) / (size.epoch_tasks * GROUP)
     if not turns == fmean(their_turns) == _TURNS:
         raise AssertionError(f"Episodes had {turns} turns against {fmean(their_turns)}, and not {_TURNS}.")
-    yield speed_up(theirs[1:], ours[1:])
+    yield speed_up(timed.theirs[1:], timed.ours[1:])
 
 
 def _calling_model(bench: Bench) -> Path:
@@ -158,7 +135,7 @@ def turns(bench: Bench) -> Iterator[str]:
                 f"model.path={random_model(bench.folder, architecture, size.trained, size.dtype)}",
             ],
             *["model.prompt.format=chatml", "dataset=toy", f"rollout.tasks={size.epoch_tasks}"],
-            *["environment=python", f"environment.factory={source}:Game", f"trainer.lr={_RATE}"],
+            *["environment=python", f"environment.factory={source}:Game", f"trainer.lr={RATE}"],
             *["decoding.max_new_tokens=8", "decoding.stop_ids=[]"],
         ]
         with ExitStack() as stack:

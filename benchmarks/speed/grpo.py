@@ -17,13 +17,11 @@ from rlx.training.trainer import Trainer
 from rlx.trajectory import Grade, Trajectory
 from rlx.world import World
 
-from .measure import Bench, Cost, alternate, clock, cost_of, median, require_close, speed_up
+from .against_trl import RATE, TakeTurns, trl_settings
+from .measure import Bench, alternate, median, require_close, speed_up
 from .runs import ResidentRun, overhead, resident_run
 from .update import gradient_of, relative_error, update
 from .workloads import GROUP
-
-# Too small to change what the model writes while it is being timed.
-_RATE = 1e-9
 
 
 def reward(prompt, completion, prompt_ids, completion_ids, **_):
@@ -42,7 +40,7 @@ def grpo(bench: Bench) -> Iterator[str]:
         # Every epoch has the same prompts.
         f"dataset.train_split='train[:{size.epoch_tasks}]'",
         "dataset.eval_split='train[-1:]'",
-        f"trainer.lr={_RATE}",
+        f"trainer.lr={RATE}",
         *bench.grpo_overrides,
     ]
     with resident_run(bench.folder, overrides) as run:
@@ -50,19 +48,10 @@ def grpo(bench: Bench) -> Iterator[str]:
         run.next_epoch()
         groups = run.trajectories(1)[::GROUP]
         _check(bench, run, groups[0])
-        ours: list[Cost] = []
-        theirs: list[Cost] = []
-
-        class TakeTurns(TrainerCallback):
-            def on_step_begin(self, *_: Any, **__: Any) -> None:
-                self.start = clock()
-
-            def on_step_end(self, *_: Any, **__: Any) -> None:
-                theirs.append(Cost(clock() - self.start, 0, 0))
-                ours.append(cost_of(run.next_epoch))
-
+        timed = TakeTurns(run)
         longest = run.runner._cfg.decoding.max_new_tokens
-        written = _run_trl(bench, run, groups, longest, bench.rounds, [TakeTurns()])
+        written = _run_trl(bench, run, groups, longest, bench.rounds, [timed])
+        ours, theirs = timed.ours, timed.theirs
         yield speed_up(theirs, ours)
         own = [len(each.completion.tokens) for n in range(bench.rounds) for each in run.trajectories(n + 2)]
         yield f"mean response {fmean(own):.0f} tokens against {fmean(map(len, written)):.0f}"
@@ -104,7 +93,7 @@ def _run_trl(
 ) -> list[list[int]]:
     """Each step samples and trains on all of the groups' prompts. Returns what was sampled."""
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
+    from trl import GRPOTrainer
 
     written: list[list[int]] = []
 
@@ -112,26 +101,8 @@ def _run_trl(
         written.extend(completion_ids)
         return [reward("", "", [], tokens) for tokens in completion_ids]
 
-    gpu, folder, count = torch.cuda.is_available(), _model_folder(run), len(groups) * GROUP
-    at_once = min(count, bench.size.trl_sequences_at_once)
-    args = GRPOConfig(
-        output_dir=str(bench.folder / "trl"),
-        max_steps=steps,
-        num_generations=GROUP,
-        per_device_train_batch_size=at_once,
-        gradient_accumulation_steps=count // at_once,
-        max_completion_length=length,
-        learning_rate=_RATE,
-        loss_type="grpo",
-        # As rlx does on each device.
-        use_cpu=not gpu,
-        bf16=bench.size.dtype == "bfloat16",
-        activation_checkpointing=gpu,
-        pad_to_multiple_of=None,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    folder = _model_folder(run)
+    args = trl_settings(bench, len(groups), max_steps=steps, max_completion_length=length)
     model = AutoModelForCausalLM.from_pretrained(
         folder, dtype=getattr(torch, bench.size.dtype), use_kernels=False
     )
