@@ -11,7 +11,8 @@ from rlx.launchers.preflight import Preflight, check_settings
 from rlx.launchers.start import begin, create_runs
 from rlx.plan import Stage
 from rlx.runs.advantages import advantage_key, read_advantages
-from rlx.runs.checkpoints import prune, publish_final
+from rlx.runs.checkpoints import prune
+from rlx.runs.final import publish_final
 from rlx.runs.metrics import reports
 from rlx.runs.shards import read_shard
 from rlx.stages.protocol import Interrupted

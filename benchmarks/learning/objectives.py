@@ -29,7 +29,7 @@ from rlx.config.compose import compose
 from rlx.launchers.preflight import Preflight, check_settings
 from rlx.launchers.start import begin, create_runs
 from rlx.plan import Stage
-from rlx.runs.checkpoints import publish_final
+from rlx.runs.final import publish_final
 from rlx.runs.metrics import scores
 from rlx.seeds import derive_seed
 from rlx.stages.runner import StageRunner

@@ -9,7 +9,8 @@ from rlx.plan import Stage
 from rlx.reporting.trouble import remarks
 from rlx.runs import activity
 from rlx.runs.activity import Activity, ActivityRecorder, activities, unpublished_gpu_seconds
-from rlx.runs.publish import MANIFEST, read_json, write_json
+from rlx.runs.manifest import MANIFEST, read_json
+from rlx.runs.publish import write_json
 from rlx.runs.timing import Span
 
 SAMPLE = Stage("sample", 1, 2)

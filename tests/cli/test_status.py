@@ -9,7 +9,8 @@ from rlx.launchers.start import create_runs
 from rlx.reporting.pace import expected_finish
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch, Outcome
-from rlx.runs.publish import MANIFEST, discard, read_json, write_json
+from rlx.runs.manifest import MANIFEST, read_json
+from rlx.runs.publish import discard, write_json
 
 
 def end(launch, *outcome):

@@ -12,8 +12,9 @@ from rlx.errors import RlxError
 from rlx.launchers.status import status
 from rlx.plan import Stage, Unit
 from rlx.runs import final
-from rlx.runs.checkpoints import prune, publish_final, rewind
+from rlx.runs.checkpoints import prune, rewind
 from rlx.runs.directory import Run
+from rlx.runs.final import publish_final
 from rlx.runs.fingerprint import fingerprint
 from rlx.runs.launch import Launch
 from rlx.runs.manifest import MANIFEST, damage, read_json

@@ -32,6 +32,7 @@ def centred(rewards: Sequence[float], baseline: str) -> list[float]:
 
 
 def is_constant(rewards: Sequence[float]) -> bool:
+    """Sums of the same parts in another order differ by rounding, which is no signal."""
     return math.isclose(min(rewards), max(rewards), rel_tol=1e-9, abs_tol=1e-12)
 
 

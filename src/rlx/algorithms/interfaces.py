@@ -151,7 +151,8 @@ class LossBatch:
         return self.sum(values, over) / self.sum(values.new_ones(len(values)), over)
 
     def logsumexp(self, values: Tensor, over: Over) -> Tensor:
-        keys, room = self._keys(over), values.new_zeros(int(self._keys(over).max()) + 1)
+        keys = self._keys(over)
+        room = values.new_zeros(int(keys.max()) + 1)
         largest = room.scatter_reduce(0, keys, values.detach(), "amax", include_self=False)[keys]
         return largest + self.sum((values - largest).exp(), over).log()
 

@@ -1,14 +1,14 @@
 """Pairs of a better and a worse joint action: making them from rewards, and drawing them again later."""
 
-import math
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
-from rlx.seeds import derive_seed
+from rlx.algorithms.advantages import is_constant
+from rlx.seeds import derive_seed, shuffled_for_ever
 from rlx.training.preference_config import PreferenceConfig
 from rlx.trajectory import Completion, Trajectory
 from rlx.tree import actions_of
@@ -74,7 +74,7 @@ def collect(
             meetings = list(combinations(own.values(), 2))
         else:
             meetings = [(own[joint], others[task][joint]) for joint in own if joint in others[task]]
-        meetings = [(one, other) for one, other in meetings if not _tied(one.reward, other.reward)]
+        meetings = [(one, other) for one, other in meetings if not is_constant([one.reward, other.reward])]
         # This also breaks ties. With rewards of 0 and 1, the first winner would otherwise be in every pair.
         random.Random(derive_seed(seed, "pairs", task)).shuffle(meetings)
         if cfg.selection in ("reward_gap", "comparator_reward"):
@@ -95,7 +95,7 @@ def replay(collections: Sequence[list[Pair]], cfg: PreferenceConfig, seed: int) 
     if not usable:
         return []
     rng = random.Random(derive_seed(seed, "replay"))
-    streams = [_in_rounds(pairs, rng) for pairs in usable.values()]
+    streams = [shuffled_for_ever(pairs, rng) for pairs in usable.values()]
     size = cfg.replay_size or len(usable[min(usable)])
     return [next(stream) for stream in rng.choices(streams, [decay**age for age in usable], k=size)]
 
@@ -110,11 +110,6 @@ def _graded(trajectories: Sequence[Trajectory]) -> dict[int, dict[int, _Action]]
         if grade.verdict != "grader_error":
             tasks[first.task][first.joint] = _Action(grade.reward, parts)
     return tasks
-
-
-def _tied(one: float, other: float) -> bool:
-    """Sums of the same parts in another order differ by rounding, which is no preference."""
-    return math.isclose(one, other, rel_tol=1e-9, abs_tol=1e-12)
 
 
 def _pair(own: _Action, other: _Action) -> Pair:
@@ -132,9 +127,3 @@ def _pair(own: _Action, other: _Action) -> Pair:
             for asked, won, lost in zip(own.parts, winner.parts, loser.parts, strict=True)
         )
     )
-
-
-def _in_rounds(pairs: list[Pair], rng: random.Random) -> Iterator[Pair]:
-    """No pair comes again before all have come."""
-    while True:
-        yield from rng.sample(pairs, len(pairs))

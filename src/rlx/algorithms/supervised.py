@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -12,7 +12,7 @@ from rlx.errors import RlxError
 from rlx.models.loading import load_policy
 from rlx.models.policy import Policy
 from rlx.sampling.decoding import Decoding
-from rlx.seeds import derive_seed
+from rlx.seeds import derive_seed, shuffled_for_ever
 from rlx.training.config import WarmStartConfig
 from rlx.training.loop import Metrics, StepLoop
 from rlx.training.trainer import Trainer
@@ -67,7 +67,7 @@ def warm_start(
         raise RlxError("The warm start has no examples. Use a dataset with solutions, or no warm start.")
     sampler = None if cfg.target_accuracy is None else load_policy(trainer.checkpoint.folder, trainer.dtype)
     probe = random.Random(derive_seed(seed, "probe")).sample(examples, min(cfg.probe_size, len(examples)))
-    stream = _shuffled_for_ever(examples, random.Random(derive_seed(seed, "batches")))
+    stream = shuffled_for_ever(examples, random.Random(derive_seed(seed, "batches")))
     batches = (list(islice(stream, cfg.batch_size)) for _ in range(cfg.steps))
     metrics: Metrics = {}
     for step, batch in loop.steps(enumerate(batches, start=1)):
@@ -84,11 +84,6 @@ def warm_start(
     if sampler:
         log.warning("The warm start used all its steps before reaching its target accuracy.")
     return metrics
-
-
-def _shuffled_for_ever(examples: Sequence[Solved], rng: random.Random) -> Iterator[Solved]:
-    while True:
-        yield from rng.sample(examples, len(examples))
 
 
 def _exact_match(sampler: Policy, probe: Sequence[Solved], decoding: Decoding, world: World) -> float:

@@ -3,14 +3,13 @@
 from typing import TYPE_CHECKING
 
 from rlx.config.changes import require_label
+from rlx.config.team import METRIC_GROUPS
 from rlx.errors import RlxError, require
 from rlx.plugins import is_reference
 from rlx.training.config import sampler_logprobs_need
 
 if TYPE_CHECKING:
     from rlx.config.schema import Config
-
-_METRIC_GROUPS = ("value", "judge", "expert", "reward_model", "verdict", "components")
 
 
 def check_combinations(cfg: "Config") -> None:
@@ -124,7 +123,7 @@ def _check_environment(cfg: "Config", agents: int) -> None:
 def _check_mixture(cfg: "Config") -> None:
     # A set's name stands in its metrics' names, as these do.
     agents = [agent.name for agent in cfg.agents()]
-    taken = sorted({cfg.dataset.name, *agents, *cfg.eval.variants, *_METRIC_GROUPS})
+    taken = sorted({cfg.dataset.name, *agents, *cfg.eval.variants, *METRIC_GROUPS})
     for name, dataset in cfg.datasets.items():
         require_label("datasets", name)
         require(name not in taken, "datasets", name, f"a name other than {', '.join(taken)}")

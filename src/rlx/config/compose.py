@@ -24,6 +24,7 @@ from rlx.config.handwritten import read_choice, read_text
 from rlx.config.schema import Config
 from rlx.config.secrets import hide, hide_secrets
 from rlx.config.site import site_settings, user_folder
+from rlx.config.team import AGENT_SETTINGS, PRESET_TRAINER
 from rlx.config.typed import as_typed, expanded, type_of
 from rlx.data.config import DatasetConfig
 from rlx.errors import RlxError, require_choice
@@ -126,7 +127,7 @@ def settings_of(tree: DictConfig) -> Config:
             given = {
                 "model": asdict(other.model),
                 "decoding": asdict(other.decoding),
-                "preset_trainer": _replay_settings(cfg, other, choices),
+                PRESET_TRAINER: _replay_settings(cfg, other, choices),
             }
             merged = OmegaConf.merge(as_text(given), as_text(entry))
             cfg.team.agents[name] = OmegaConf.to_container(merged, resolve=True)
@@ -142,7 +143,7 @@ def _replay_settings(cfg: Config, preset: Config, models: Sequence[str]) -> dict
     )
     return {
         name: getattr(preset.trainer, name)
-        for name in ("shrink", "post_num")
+        for name in AGENT_SETTINGS
         if getattr(cfg.trainer, name) == getattr(own.trainer, name)
     }
 

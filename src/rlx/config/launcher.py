@@ -64,6 +64,11 @@ class Resources:
         return {name.replace("_", "-"): value for name, value in self.additional_parameters.items()}
 
     @property
+    def cpus(self) -> int:
+        """CPUs on each node."""
+        return (self.cpus_per_gpu or 0) * self.gpus or (self.cpus_per_task or 1) * (self.tasks_per_node or 1)
+
+    @property
     def gpus(self) -> int:
         """GPUs on each node."""
         return sum(self.gpus_by_type.values())

@@ -29,9 +29,6 @@ def comparator_role(agent: Agent) -> str:
     return f"{agent.name}.rival"
 
 
-rival_role = comparator_role
-
-
 def sources(cfg: Config) -> dict[str, Source]:
     """By role: an agent's name, a comparator's, VALUE, TEACHER, JUDGE or REWARD_MODEL."""
     agents, preferences = cfg.agents(), cfg.trainer.preferences

@@ -15,9 +15,10 @@ _KEYS = ("preset", "model", "decoding", "trainer", "role", "solution")
 # The trainer's settings that a model chooses, and that may therefore differ between agents.
 AGENT_SETTINGS = ("shrink", "post_num")
 # Where a preset leaves its model's choice of them. It is no part of a run's identity.
-_PRESET_TRAINER = "preset_trainer"
+PRESET_TRAINER = "preset_trainer"
+METRIC_GROUPS = ("value", "judge", "expert", "reward_model", "verdict", "components")
 # These name other models' folders, or other metrics under train/.
-_TAKEN = (LONE, "value", "judge", "expert", "reward_model", "verdict", "components")
+_TAKEN = (LONE, *METRIC_GROUPS)
 
 # What agents of these names are asked on a function task, unless they have a role of their own.
 _ROLES = {
@@ -65,7 +66,7 @@ class TeamConfig:
             require_label(f"{key}.agents", name)
             free = name not in _TAKEN and not name.isdigit()
             require(free, f"{key}.agents", name, f"a name other than a number, {', '.join(_TAKEN)}")
-            valid = entry is None or (isinstance(entry, dict) and entry.keys() <= {*_KEYS, _PRESET_TRAINER})
+            valid = entry is None or (isinstance(entry, dict) and entry.keys() <= {*_KEYS, PRESET_TRAINER})
             require(valid, f"{key}.agents.{name}", entry, f"a mapping with keys among {', '.join(_KEYS)}")
             own = self.trainer_changes(name)
             valid = isinstance(own, dict) and own.keys() <= set(AGENT_SETTINGS)
@@ -77,7 +78,7 @@ class TeamConfig:
         return (self.agents.get(name) or {}).get("trainer", {})
 
     def trainer_for(self, name: str, shared: TrainerConfig) -> TrainerConfig:
-        preset = (self.agents.get(name) or {}).get(_PRESET_TRAINER, {})
+        preset = (self.agents.get(name) or {}).get(PRESET_TRAINER, {})
         return changed(shared, preset | self.trainer_changes(name), f"team.agents.{name}.trainer")
 
     def members(self, model: ModelConfig, decoding: Decoding, wanted: bool) -> list[Agent]:

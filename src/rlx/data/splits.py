@@ -1,4 +1,4 @@
-"""The names of splits."""
+"""The names of splits, and of the tables that a run keeps them in."""
 
 # The split of a file, or of files whose names say nothing.
 UNNAMED = ""
@@ -15,3 +15,10 @@ _WORDS = {
 def usual_split(word: str) -> str | None:
     """`train`, `validation` or `test`, if the word means one of them."""
     return _WORDS.get(word.strip().lower())
+
+
+def table_name(evaluates: bool, dataset: str | None = None) -> str:
+    """Each evaluation set has a table. The training sets share one, in which they follow each other."""
+    if not evaluates:
+        return "train"
+    return f"eval-{dataset}" if dataset else "eval"

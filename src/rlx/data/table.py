@@ -19,6 +19,7 @@ from rlx.data.duplicates import SeenKeys, seen_keys
 from rlx.data.loading import Dropped
 from rlx.data.selection import Part, Role, Selection, select
 from rlx.data.source import Source, open_source
+from rlx.data.splits import table_name
 from rlx.data.spool import FIELDS, TRAINING_FIELDS, batches, decode_task
 from rlx.data.task import Task
 from rlx.errors import RlxError, require
@@ -112,14 +113,14 @@ def export_tasks(
             with select(source, name or None, roles, folder, trains) as selection:
                 selections[source.key] = selection
                 for role, part in selection.parts.items():
-                    table = _table_name(role, name)
+                    table = table_name(role == "eval", name)
                     if table not in writers:
                         writers[table] = files.enter_context(_writer(folder / f"{table}.parquet"))
                     tallies[role][name] = _write(part, writers[table], table, questions)
         whole = [key for key, selection in selections.items() if selection.evaluated_whole]
         sets = {
             name: tally.summary(
-                0 if whole else questions.count_shared(_table_name("eval", name).encode(), b"train"),
+                0 if whole else questions.count_shared(table_name(True, name).encode(), b"train"),
                 without=TRAINING_FIELDS,
             )
             for name, tally in tallies["eval"].items()
@@ -180,10 +181,6 @@ def _uses(
         yield _Use(open_source(eval_dataset, "eval.dataset"), "", ["eval"])
     for name, cfg in more.items():
         yield _Use(open_source(cfg, f"eval.datasets.{name}"), name, ["eval"])
-
-
-def _table_name(role: Role, name: str) -> str:
-    return f"eval-{name}" if role == "eval" and name else role
 
 
 def _describe_training(sets: Mapping[str, DatasetConfig], tallies: Mapping[str, _Tally]) -> Iterator[str]:

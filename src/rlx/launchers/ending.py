@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from rlx.errors import RlxError
 from rlx.launchers import slurm
-from rlx.runs.checkpoints import prune, publish_final
+from rlx.runs.checkpoints import prune
 from rlx.runs.evaluations import write_scores
+from rlx.runs.final import publish_final
 from rlx.runs.launch import Launch, Outcome
 from rlx.runs.owner import Owner
 from rlx.runs.publish import AlreadyPublished

@@ -71,9 +71,7 @@ def gpu_memory(text: str) -> float | None:
 
 
 def _default_memory(resources: Resources, partition: str) -> float | None:
-    tasks = resources.tasks_per_node or 1
-    cpus = (resources.cpus_per_gpu or 0) * resources.gpus or (resources.cpus_per_task or 1) * tasks
-    counts = {"CPU": cpus, "GPU": resources.gpus, "Node": 1}
+    counts = {"CPU": resources.cpus, "GPU": resources.gpus, "Node": 1}
     for asked in (("partition", partition), ("config",)):
         defaults = re.findall(r"DefMemPer(CPU|GPU|Node)\s*=\s*(\d+)", slurm.call("scontrol", "show", *asked))
         if given := max((counts[unit] * int(megabytes) for unit, megabytes in defaults), default=0):

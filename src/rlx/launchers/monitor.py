@@ -17,7 +17,8 @@ from rlx.plan import Stage, Unit
 from rlx.runs.attempts import count_attempt, forget_attempts, last_attempt
 from rlx.runs.directory import Run
 from rlx.runs.launch import EVERYTHING, Launch, Outcome
-from rlx.runs.publish import MANIFEST, appears
+from rlx.runs.manifest import MANIFEST, is_published
+from rlx.runs.publish import appears
 from rlx.runs.stopping import stop_if_stalled
 from rlx.tracking.tracker import Tracker
 
@@ -127,7 +128,7 @@ def _tidy(launch: Launch, ended: Mapping[str, str]) -> None:
     """Quotas count files, and a job that has ended needs these no more."""
     for work, job_id in ended.items():
         JobPaths(launch.path / "logs", job_id).submitted_pickle.unlink(missing_ok=True)
-        if work != EVERYTHING and launch.run.published(launch.graph.unit(work)):
+        if work != EVERYTHING and is_published(launch.run.path / work):
             forget_attempts(launch, work)
 
 

@@ -112,10 +112,7 @@ class _Job:
     @property
     def on_each_node(self) -> dict[str, int]:
         """By Slurm's names for them. Memory that is left to the site's default counts as none."""
-        asked = self.resources
-        cpus = (asked.cpus_per_gpu or 0) * asked.gpus or (asked.cpus_per_task or 1) * (
-            asked.tasks_per_node or 1
-        )
+        asked, cpus = self.resources, self.resources.cpus
         sizes = (
             (asked.options.get("mem") or f"{asked.mem_gb or 0}G", 1),
             (asked.options.get("mem-per-cpu") or asked.mem_per_cpu, cpus),

@@ -34,8 +34,9 @@ from rlx.launchers.trials import (
 from rlx.models.source import PinnedModel, pin_model
 from rlx.plan import plan
 from rlx.rewards.sources import named_files
-from rlx.runs.checkpoints import final_is_whole, resume_point
+from rlx.runs.checkpoints import resume_point
 from rlx.runs.directory import Pins, Run
+from rlx.runs.final import final_is_whole
 from rlx.runs.fingerprint import fingerprint
 from rlx.runs.launch import Launch
 from rlx.runs.stopping import STOPPED

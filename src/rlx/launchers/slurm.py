@@ -79,8 +79,7 @@ def seconds_left(job_id: str) -> int | None:
 @dataclass(frozen=True)
 class Limits:
     array_size: int
-    # Jobs that this user may have in the queue, and how many of those places are free.
-    queued: int
+    # How many more jobs this user may queue.
     room: int
 
 
@@ -100,4 +99,4 @@ def limits(requests: Sequence[Resources] = ()) -> Limits:
             for limit in policy.limits(resources, partition):
                 if limit.resource == "queued":
                     room = min(room, limit.amount - sum(limit.source.counts(*job) for job in jobs))
-    return Limits(max(1, min(map(int, sizes))), room + len(jobs), room)
+    return Limits(max(1, min(map(int, sizes))), room)

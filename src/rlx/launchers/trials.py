@@ -12,6 +12,7 @@ from rlx.config.schema import Config
 from rlx.config.sources import sources as model_sources
 from rlx.config.team import Agent
 from rlx.config.user_files import TRAINER_PLUGINS
+from rlx.data.splits import table_name
 from rlx.data.table import TaskTable
 from rlx.data.task import Task
 from rlx.environments.trial import try_environment
@@ -24,7 +25,7 @@ from rlx.rewards.preflight import preflight as check_reward
 from rlx.rewards.trial import try_reward
 from rlx.rollout.transition import Transition
 from rlx.sampling.strategies import try_strategy
-from rlx.stages.tasks import as_seen_by, table_name
+from rlx.stages.tasks import as_seen_by
 
 _CHECKER_SEARCH_ROWS = 200
 
@@ -79,7 +80,7 @@ def used_sets(cfg: Config, data: Mapping[str, Any], folder: Path) -> list[TaskSe
 
 
 def uses_reward(cfg: Config) -> bool:
-    if cfg.environment.enabled and not cfg.environment.grade_last_reply:
+    if not cfg.environment.uses_reward:
         return False
     return any(stage.kind == "grade" for stage in plan(replace(cfg, epochs=min(cfg.epochs, 1))).stages)
 

@@ -62,13 +62,6 @@ class Checkpoint:
         return SpecialIds(self.mask_id, frozenset(self.own_stop_ids))
 
     @property
-    def pad_id(self) -> int:
-        """End-of-text, which fills a canvas after the stop token."""
-        if not self.own_stop_ids:
-            raise RlxError(f"The model has no end-of-text token. Set eos_token_id in {self.base / CONFIG}.")
-        return self.own_stop_ids[0]
-
-    @property
     def is_plain(self) -> bool:
         """Whether the model must attend for itself, which is slower."""
         return obstacle(self.backbone_config) is not None

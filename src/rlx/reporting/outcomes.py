@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from statistics import fmean
 
+from rlx.data.splits import table_name
 from rlx.data.table import TaskTable
 from rlx.data.task import Task
 from rlx.plan import Stage
@@ -22,7 +23,7 @@ def task_accuracies(run: Run, stage: Stage, label: str) -> dict[str, float]:
         is_first = not row["agent"] and not (row.get("ending") and row["turn"])
         if is_first and (row["dataset"] or "", row["variant"]) == (dataset, variant):
             by_place[row["task"]].append(row["correct"])
-    tasks = TaskTable(run.tasks(f"eval-{dataset}" if dataset else "eval")).take(list(by_place))
+    tasks = TaskTable(run.tasks(table_name(True, dataset))).take(list(by_place))
     found: dict[str, list[bool]] = defaultdict(list)
     for task, verdicts in zip(tasks, by_place.values(), strict=True):
         found[_name(task)] += verdicts

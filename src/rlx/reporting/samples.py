@@ -10,7 +10,7 @@ from rlx.plan import Stage
 from rlx.runs.advantages import advantage_key, read_advantages
 from rlx.runs.directory import Run
 from rlx.runs.launch import Launch
-from rlx.runs.publish import is_published
+from rlx.runs.manifest import is_published
 from rlx.runs.shards import read_rewards, read_shard
 from rlx.trajectory import Grade, Trajectory
 from rlx.tree import Action, actions_of, episode_grade, episodes_of, grouped

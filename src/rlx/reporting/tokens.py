@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models
 
-from rlx.runs.publish import read_json
+from rlx.runs.manifest import read_json
 from rlx.trajectory import Completion
 from rlx.tree import grouped
 

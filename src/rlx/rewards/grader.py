@@ -140,11 +140,15 @@ def usable_cpus() -> int:
     return max(1, min(allowed, int(granted))) if granted.isdigit() else allowed
 
 
+def too_many_errors(errors: int, total: int, max_share: float) -> bool:
+    # In a small batch, one error may be a large share without being widespread.
+    is_lone = errors == 1 < total and max_share > 0
+    return errors > max_share * total and not is_lone
+
+
 def check_grader_errors(grades: Sequence[Grade], cfg: RewardConfig) -> None:
     errors = [grade for grade in grades if grade.verdict == "grader_error" and not is_skipped(grade)]
-    # In a small batch, one error may be a large share without being widespread.
-    is_lone = len(errors) == 1 < len(grades) and cfg.max_error_share > 0
-    if len(errors) > cfg.max_error_share * len(grades) and not is_lone:
+    if too_many_errors(len(errors), len(grades), cfg.max_error_share):
         raise RlxError(
             f"The reward failed on {len(errors)} of {len(grades)} completions, more than "
             f"reward.max_error_share={cfg.max_error_share} allows. Correct the reward or the data. "

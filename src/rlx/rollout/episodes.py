@@ -12,6 +12,7 @@ from rlx.environments.step import Outcome, Step, ToolOffer
 from rlx.environments.trial import require_prompt
 from rlx.models.config import ModelConfig
 from rlx.models.tokenizer import Tokenizer, decode
+from rlx.rewards.total import detail_of
 from rlx.rollout.conversation import ConversationFormat
 from rlx.rollout.generation import GroupRequest
 from rlx.sampling.decoding import Decoding
@@ -170,18 +171,14 @@ class EpisodeRules:
 
 def _add_outcome(last: Trajectory, outcome: Outcome) -> None:
     assert last.grade
-    notes = json.loads(last.grade.detail or "{}") | {"environment": outcome.state}
+    notes = detail_of(last.grade) | {"environment": outcome.state}
     last.grade = _grade(last.grade.reward + outcome.reward, notes)
 
 
 def _conclude(turns: list[Trajectory], ending: EpisodeEnding, correct_at: float) -> None:
     """Give every turn the episode's ending and verdict."""
     grades = [item.grade for item in turns if item.grade]
-    stated = [
-        each["correct"]
-        for each in (json.loads(grade.detail or "{}") for grade in grades)
-        if "correct" in each
-    ]
+    stated = [each["correct"] for each in map(detail_of, grades) if "correct" in each]
     # Ten rewards of 0.1 make 1.
     correct = stated[-1] if stated else sum(grade.reward for grade in grades) >= correct_at - 1e-9
     for item, grade in zip(turns, grades, strict=True):

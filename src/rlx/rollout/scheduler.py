@@ -1,6 +1,5 @@
 """Plays many episodes at once. Each goes on as soon as its own reply or step is there."""
 
-import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +8,8 @@ from typing import Any
 
 from rlx.environments.pool import EnvironmentFailure, EnvironmentPool
 from rlx.errors import RlxError
+from rlx.rewards.grader import too_many_errors
+from rlx.rewards.total import detail_of
 from rlx.rollout.episodes import EnvironmentCall, EpisodeRules, EpisodesRequest, ReplyRequest, RunningEpisode
 from rlx.rollout.generation import WeightUpdates
 from rlx.serving.sampler import Sampler, TurnStream
@@ -134,13 +135,11 @@ class _Scheduler:
 
 def check_episode_errors(errors: Sequence[Trajectory], episodes: int, max_share: float) -> None:
     """`errors` has the last turn of each episode that failed."""
-    # In a small batch, one error may be a large share without being widespread.
-    is_lone = len(errors) == 1 < episodes and max_share > 0
-    if len(errors) > max_share * episodes and not is_lone:
+    if too_many_errors(len(errors), episodes, max_share):
         first = errors[0]
         assert first.grade and first.grade.detail
         raise RlxError(
             f"The environment failed in {len(errors)} of {episodes} episodes, more than "
             f"reward.max_error_share={max_share} allows. The first error, on task {first.task_id}: "
-            f"{json.loads(first.grade.detail)['error']}"
+            f"{detail_of(first.grade)['error']}"
         )

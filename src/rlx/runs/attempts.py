@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rlx.errors import RlxError
 from rlx.runs.launch import EVERYTHING, Launch
-from rlx.runs.manifest import read_record
-from rlx.runs.publish import read_json, write_json
+from rlx.runs.manifest import read_json, read_record
+from rlx.runs.publish import write_json
 
 
 @dataclass

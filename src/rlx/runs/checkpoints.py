@@ -8,12 +8,9 @@ from rlx.config.schema import Config
 from rlx.errors import RlxError
 from rlx.plan import Graph, Stage, Unit, weights_in_reach
 from rlx.runs.directory import Run
-from rlx.runs.final import final_is_whole, publish_final
 from rlx.runs.manifest import damage, is_published, read_manifest, read_object
 from rlx.runs.metrics import scores
 from rlx.runs.publish import clear_drafts, discard
-
-__all__ = ["CHECKPOINT", "final_is_whole", "prune", "publish_final", "resume_point", "rewind"]
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +25,7 @@ def _train(epoch: int) -> Unit:
     return Unit(Stage("train", epoch))
 
 
-def _damage(folder: Path) -> str | None:
+def checkpoint_damage(folder: Path) -> str | None:
     return damage(folder, budget=_READ_WHOLE_BYTES)
 
 
@@ -36,13 +33,13 @@ def resume_point(run: Run, passed_over: Callable[[str], None] = lambda problem: 
     """The last epoch that training can continue from, or -1."""
     damaged = None
     for epoch in reversed(run.trained()):
-        if any(not _damage(part) for part in run.saved_parts(_train(epoch + 1))):
+        if any(not checkpoint_damage(part) for part in run.saved_parts(_train(epoch + 1))):
             return epoch
         # The warm start hands on no optimiser state.
         needed = [run.weights(epoch), run.state(epoch)] if epoch else [run.weights(0)]
         record = run.output(_train(epoch)) / CHECKPOINT
         if epoch == 0 or is_published(run.state(epoch)) or read_object(record, ["with_state"])["with_state"]:
-            problem = next(filter(None, map(_damage, needed)), None)
+            problem = next(filter(None, map(checkpoint_damage, needed)), None)
             if not problem and not (damaged and epoch == 0):
                 return epoch
             # Only the newest state is kept, so older ones are missing as a matter of course.
@@ -93,12 +90,16 @@ def _discard_damaged_inputs(run: Run, graph: Graph) -> bool:
     pending = run.pending(graph)
     found = False
     for unit in dict.fromkeys(source for waiting in pending for source in waiting.inputs):
-        if unit.stage.name != "train" and run.published(unit) and (problem := _damage(run.output(unit))):
+        if (
+            unit.stage.name != "train"
+            and run.published(unit)
+            and (problem := checkpoint_damage(run.output(unit)))
+        ):
             log.warning("%s. It will be made again.", problem)
             discard(run.output(unit))
             found = True
     for part in (part for unit in pending for part in run.saved_parts(unit)):
-        if problem := _damage(part):
+        if problem := checkpoint_damage(part):
             log.warning("%s. It will be made again.", problem)
             discard(part)
     return found

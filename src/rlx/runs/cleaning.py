@@ -7,15 +7,12 @@ from pathlib import Path
 from rlx.config.convert import build
 from rlx.config.schema import Config
 from rlx.plan import Graph, Stage, Unit, plan, weights_in_reach
-from rlx.runs.checkpoints import resume_point
+from rlx.runs.checkpoints import checkpoint_damage, resume_point
 from rlx.runs.directory import Run
 from rlx.runs.final import final_is_current
-from rlx.runs.manifest import damage, is_published
+from rlx.runs.manifest import is_published
 from rlx.runs.metrics import scores
 from rlx.runs.origin import EVALUATIONS, inherited_state, origin_of
-
-# A resume checks as much of a checkpoint before it trusts it.
-_READ_WHOLE_BYTES = 1e9
 
 
 def leftovers(run: Run, graph: Graph) -> Iterator[Path]:
@@ -26,7 +23,7 @@ def leftovers(run: Run, graph: Graph) -> Iterator[Path]:
     for epoch in run.epochs():
         if epoch <= settled and epoch not in pending and (run.epoch(epoch) / "progress").is_dir():
             yield run.epoch(epoch) / "progress"
-    if settled > 0 and not damage(run.state(settled), budget=_READ_WHOLE_BYTES):
+    if settled > 0 and not checkpoint_damage(run.state(settled)):
         yield from filter(is_published, [inherited_state(run), *map(run.state, range(settled))])
 
 

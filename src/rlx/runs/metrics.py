@@ -10,7 +10,7 @@ from typing import Any
 
 from rlx.config.schema import Config
 from rlx.data.config import SplitChoice
-from rlx.data.splits import usual_split
+from rlx.data.splits import table_name, usual_split
 from rlx.plan import Graph, Stage
 from rlx.runs.directory import Run
 from rlx.runs.manifest import DamagedFile, damage, read_manifest, read_object
@@ -74,7 +74,7 @@ def _dropped(run: Run, values: dict[str, float]) -> dict[str, float]:
     counts = {}
     for label in (match[1] for match in map(_ACCURACY.fullmatch, values) if match):
         dataset = label.rpartition("/")[0]
-        table, scored = f"eval-{dataset}" if dataset else "eval", values[f"eval/{label}/tasks"]
+        table, scored = table_name(True, dataset), values[f"eval/{label}/tasks"]
         # `eval.tasks` takes the first that fit, so those further on would not have been asked anyway.
         limit = scored if scored < sizes[f"data/{table}_tasks"] else math.inf
         if count := sum(place - earlier < limit for earlier, place in enumerate(places[table])):

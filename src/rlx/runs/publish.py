@@ -14,25 +14,8 @@ from typing import Any
 
 from rlx.checksums import TAIL_BYTES, Checksum, checksum, recall
 from rlx.errors import RlxError
-from rlx.runs.manifest import MANIFEST, Manifest, damage, is_published, read_json, read_manifest
+from rlx.runs.manifest import MANIFEST, Manifest
 from rlx.world import World
-
-__all__ = [
-    "MANIFEST",
-    "AlreadyPublished",
-    "appears",
-    "clear_drafts",
-    "damage",
-    "discard",
-    "hidden_beside",
-    "is_disk_full",
-    "is_published",
-    "publishing",
-    "read_json",
-    "read_manifest",
-    "replace_text",
-    "write_json",
-]
 
 _ALONE = World()
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from rlx import meter
 from rlx.config.schema import Config
 from rlx.plan import Stage, Unit
-from rlx.runs.publish import discard, is_published, publishing
+from rlx.runs.manifest import is_published
+from rlx.runs.publish import discard, publishing
 from rlx.runs.shards import read_shard, write_shard
 from rlx.stages.files import RunFiles
 from rlx.stages.protocol import Interrupted

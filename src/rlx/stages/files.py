@@ -9,7 +9,8 @@ from pathlib import Path
 from rlx.errors import RlxError
 from rlx.plan import Stage, Unit
 from rlx.runs.directory import Run
-from rlx.runs.publish import MANIFEST, appears, damage, publishing
+from rlx.runs.manifest import MANIFEST, damage
+from rlx.runs.publish import appears, publishing
 from rlx.runs.shards import open_shard, read_shard
 from rlx.runs.timing import Clock
 from rlx.stages.background import BackgroundWriter

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from rlx.config.schema import Config
 from rlx.config.sources import TEACHER, VALUE, Source
 from rlx.config.team import Agent
+from rlx.data.splits import table_name
 from rlx.data.task import Task
 from rlx.errors import RlxError
 from rlx.models.adapter import base_of
@@ -21,7 +22,7 @@ from rlx.runs.publish import write_json
 from rlx.seeds import derive_seed
 from rlx.stages.files import RunFiles
 from rlx.stages.model_store import ModelStore
-from rlx.stages.tasks import TaskStore, as_seen_by, table_name
+from rlx.stages.tasks import TaskStore, as_seen_by
 from rlx.world import World
 
 log = logging.getLogger(__name__)

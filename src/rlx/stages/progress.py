@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from rlx.plan import Unit
-from rlx.runs.publish import discard, publishing, read_json, write_json
+from rlx.runs.manifest import read_json
+from rlx.runs.publish import discard, publishing, write_json
 from rlx.stages.files import RunFiles
 from rlx.stages.protocol import Interrupted
 from rlx.stages.trainers import Trainers, write_states, write_weights

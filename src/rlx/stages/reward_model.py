@@ -7,8 +7,9 @@ from rlx.algorithms.reward_model import fit, reward_model_settings, score
 from rlx.config.schema import Config
 from rlx.config.sources import REWARD_MODEL
 from rlx.plan import Stage, Unit
+from rlx.runs.manifest import read_json
 from rlx.runs.metrics import METRICS
-from rlx.runs.publish import discard, publishing, read_json, write_json
+from rlx.runs.publish import discard, publishing, write_json
 from rlx.seeds import derive_seed
 from rlx.stages.engines import InferenceEngines
 from rlx.stages.files import RunFiles

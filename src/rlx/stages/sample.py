@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rlx.algorithms.groups import form_groups
 from rlx.config.schema import Config
-from rlx.config.sources import rival_role
+from rlx.config.sources import comparator_role
 from rlx.config.team import Agent
 from rlx.data.task import Task
 from rlx.environments.pool import EnvironmentPool
@@ -83,7 +83,7 @@ class SampleStage:
 
     def _model(self, stage: Stage, agent: Agent) -> tuple[str, Path]:
         assert stage.weights is not None
-        if stage.purpose == COMPARATOR and (role := rival_role(agent)) in self.models.sources:
+        if stage.purpose == COMPARATOR and (role := comparator_role(agent)) in self.models.sources:
             return role, self.models.source(role)
         return agent.name, self.models.weights_or_promise(stage.weights, agent)
 

@@ -11,24 +11,18 @@ from numpy.typing import NDArray
 from rlx.config.schema import Config
 from rlx.config.team import Agent
 from rlx.data.mixture import draw_mixture
+from rlx.data.splits import table_name
 from rlx.data.table import TaskTable
 from rlx.data.task import Task
 from rlx.errors import RlxError
 from rlx.plan import Stage
+from rlx.runs.manifest import read_json
 from rlx.runs.metrics import DROPPED
 from rlx.runs.origin import epochs_before
-from rlx.runs.publish import read_json
 from rlx.seeds import derive_seed
 from rlx.stages.files import RunFiles
 from rlx.trajectory import TaskKey
 from rlx.tree import grouped
-
-
-def table_name(evaluates: bool, dataset: str | None = None) -> str:
-    """Each evaluation set has a table. The training sets share one, in which they follow each other."""
-    if not evaluates:
-        return "train"
-    return f"eval-{dataset}" if dataset else "eval"
 
 
 class TaskStore:

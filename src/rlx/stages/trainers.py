@@ -5,7 +5,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlx.runs.publish import is_published, publishing
+from rlx.runs.manifest import is_published
+from rlx.runs.publish import publishing
 from rlx.stages.devices import has_gpu
 from rlx.stages.files import RunFiles
 from rlx.training.config import TrainerConfig

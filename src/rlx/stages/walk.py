@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from rlx.plan import Stage, Unit
-from rlx.runs.publish import MANIFEST, appears
+from rlx.runs.manifest import MANIFEST
+from rlx.runs.publish import appears
 from rlx.stages.protocol import Interrupted
 from rlx.stages.runner import StageRunner
 

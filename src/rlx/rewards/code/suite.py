@@ -82,9 +82,10 @@ def _names(code: CodeType, *operations: str) -> set[str]:
 
 def build_suite(tests: CodeTests, prefix: str, tolerance: float) -> Suite:
     starter = tests.starter or given_helpers(prefix)
-    calls = zip(tests.calls, tests.returns, strict=True)
-    asserts = [*tests.asserts, *(_as_assert(tests.entry_point, *call, tolerance) for call in calls)]
-    return _build(tuple(asserts), tests.check, tests.entry_point, starter, tests.setup)
+    calls = tuple(zip(tests.calls, tests.returns, strict=True))
+    return _build(
+        tuple(tests.asserts), calls, tolerance, tests.check, tests.entry_point, starter, tests.setup
+    )
 
 
 def _as_assert(function: str, arguments: str, result: str, tolerance: float) -> str:
@@ -94,7 +95,16 @@ def _as_assert(function: str, arguments: str, result: str, tolerance: float) -> 
 
 # The samples of a group arrive together.
 @lru_cache(maxsize=256)
-def _build(asserts: tuple[str, ...], check: str, entry_point: str, starter: str, setup: str) -> Suite:
+def _build(
+    asserts: tuple[str, ...],
+    calls: tuple[tuple[str, str], ...],
+    tolerance: float,
+    check: str,
+    entry_point: str,
+    starter: str,
+    setup: str,
+) -> Suite:
+    asserts += tuple(_as_assert(entry_point, *call, tolerance) for call in calls)
     given = ast.parse(with_body(starter))
     subjects = {node.name for node in given.body if isinstance(node, _DEFINITIONS) and _is_stub(node)}
     subjects.update(re.findall(r"^\w+", entry_point))
