@@ -92,3 +92,15 @@ def test_a_task_must_be_named_and_exist(tmp_path):
         export_tasks(gym(None), None, tmp_path)
     with pytest.raises(RlxError, match=r"has no task 'gdc'\. It has .*gcd"):
         export_tasks(gym("gdc"), None, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["countdown", "reasoning_gym"])
+def test_an_answer_inside_unfinished_reasoning_earns_nothing(tables, kind):
+    task = next(each for each in tables[1] if each.row["task"] != "graph_color")
+    text = f"<answer>{task.answer}</answer>"
+    if kind == "countdown":
+        task, text = replace(task, kind=kind, givens=[1, 2], answer="3"), "<answer>1+2</answer>"
+    cases = [("", f"<thinking>{text}"), ("<think>\n", text), ("<think>\n", f"</think>{text}")]
+    with Grader(RewardConfig(), {}, workers=1) as grader:
+        grades = grader.grade([Attempt(task, prompt, own, [], [], False) for prompt, own in cases])
+    assert [grade.verdict for grade in grades] == ["no_answer", "no_answer", "passed"]

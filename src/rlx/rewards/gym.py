@@ -8,6 +8,7 @@ from contextlib import suppress
 from rlx.data.task import Task
 from rlx.rewards.code.running import Killed, ProgramRun, Result
 from rlx.rewards.config import RewardConfig
+from rlx.rewards.reasoning import reply_of, tagged_answer
 from rlx.rewards.sandbox.sandbox import Sandbox, SandboxLost
 from rlx.trajectory import Grade, Verdict
 
@@ -25,9 +26,9 @@ print(float(score))
 _PROGRAM = (compile(_SCORE, "scorer.py", "exec"),)
 
 
-def grade_gym(task: Task, completion: str, cfg: RewardConfig, sandbox: Sandbox) -> Grade:
+def grade_gym(task: Task, completion: str, cfg: RewardConfig, sandbox: Sandbox, prompt: str = "") -> Grade:
     """Only a full score is correct. The scorers pay a little for near misses, and some for nonsense."""
-    if not (answer := _answer(completion, needs_tags="<answer>" in task.question)):
+    if not (answer := _answer(reply_of(completion, prompt), needs_tags="<answer>" in task.question)):
         return Grade(reward=0.0, correct=False, verdict="no_answer")
     if task.row["task"] == "game_of_life_halting":
         # Its scorer pays in full for any text.
@@ -47,11 +48,10 @@ def grade_gym(task: Task, completion: str, cfg: RewardConfig, sandbox: Sandbox) 
     return Grade(reward=reward, correct=correct, verdict=verdict, answer=answer, detail=detail)
 
 
-def _answer(completion: str, needs_tags: bool) -> str:
+def _answer(reply: str, needs_tags: bool) -> str:
     """What the last tags hold. Where the prompt asks for none, the whole reply will do."""
-    reply = completion.rpartition("</think>")[2].partition("<think>")[0]
-    _, opened, inside = reply.rpartition("</answer>")[0].rpartition("<answer>")
-    return (inside if opened else "" if needs_tags else reply).strip()
+    inside = tagged_answer(reply)
+    return (reply if inside is None and not needs_tags else inside or "").strip()
 
 
 def _score(task: Task, answer: str, cfg: RewardConfig, sandbox: Sandbox) -> float | Result:

@@ -68,7 +68,9 @@ class LoadedRewards:
             from rlx.rewards.puzzles import grade_puzzle
 
             credit = self._setup.cfg.partial_credit
-            self._built_in[name] = lambda attempt: grade_puzzle(attempt.task, attempt.completion, credit)
+            self._built_in[name] = lambda attempt: grade_puzzle(
+                attempt.task, attempt.completion, credit, attempt.prompt
+            )
         elif name != "exact":
             return self._load_function(name)
         return WorkerReply()
@@ -118,7 +120,9 @@ class LoadedRewards:
 
         cfg, folder = self._setup.cfg, gym_folder(self._folder)
         sandbox = Sandbox(cfg.sandbox, folder, self._setup.hidden, preloaded=PRELOADED)
-        self._built_in["reasoning_gym"] = lambda each: grade_gym(each.task, each.completion, cfg, sandbox)
+        self._built_in["reasoning_gym"] = lambda each: grade_gym(
+            each.task, each.completion, cfg, sandbox, each.prompt
+        )
         return WorkerReply(notes=sandbox.describe())
 
     def _checker(self) -> tuple[CodeType, ...]:

@@ -8,6 +8,7 @@ from fractions import Fraction
 
 from rlx.data.sudoku import solutions
 from rlx.data.task import Task
+from rlx.rewards.reasoning import reply_of, tagged_answer
 from rlx.trajectory import Grade, Verdict
 
 _OPERATIONS = {
@@ -26,9 +27,9 @@ _SPELLINGS = {
 _FOR_THE_TAGS = 0.1
 
 
-def grade_puzzle(task: Task, completion: str, partial_credit: bool = False) -> Grade:
+def grade_puzzle(task: Task, completion: str, partial_credit: bool = False, prompt: str = "") -> Grade:
     """1 for a solved puzzle. `partial_credit` pays something for an unsolved one, much as d1 does."""
-    answer = _answer(completion, needs_tags="<answer>" in task.question)
+    answer = _answer(reply_of(completion, prompt), needs_tags="<answer>" in task.question)
     detail = None
     if task.kind == "countdown":
         correct = answer is not None and _reaches_target(answer, task.givens, str(task.answer))
@@ -41,13 +42,13 @@ def grade_puzzle(task: Task, completion: str, partial_credit: bool = False) -> G
     return Grade(reward=reward, correct=correct, verdict=verdict, answer=answer, detail=detail)
 
 
-def _answer(completion: str, needs_tags: bool) -> str | None:
+def _answer(reply: str, needs_tags: bool) -> str | None:
     """What the last tags hold. Where the prompt asks for none, the whole reply will do."""
-    reply = completion.rpartition("</think>")[2].partition("<think>")[0]
-    _, opened, inside = reply.rpartition("</answer>")[0].rpartition("<answer>")
+    inside = tagged_answer(reply)
+    opened = inside is not None
     if needs_tags and not opened:
         return None
-    text = inside if opened else reply
+    text = reply if inside is None else inside
     boxes = re.findall(r"\\boxed\{([^{}]*)\}", text)
     # Several boxes in the tags are several guesses.
     return (boxes[-1] if len(boxes) == 1 or (boxes and not opened) else text).strip()

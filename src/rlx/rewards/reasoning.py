@@ -13,3 +13,9 @@ def reply_of(completion: str, prompt: str = "") -> str:
     if not reasoning and _LEFT_OPEN.search(prompt):
         return ""
     return _OPENS.split(reply)[0]
+
+
+def tagged_answer(reply: str) -> str | None:
+    """What the last `<answer>` tags hold."""
+    _, opened, inside = reply.rpartition("</answer>")[0].rpartition("<answer>")
+    return inside if opened else None
