@@ -223,3 +223,10 @@ def test_a_run_keeps_its_tools_and_a_trl_reward_reads_the_environments(tmp_path)
     assert (
         metric(launch, "train/components/tool_calls") == metric(launch, "train/components/tool_errors") == [0]
     )
+
+
+def test_an_async_tool_still_works_after_another_has_run_its_own_loop(tokenizer):
+    replies = [call("search", query="a"), call("search_and_wait", query="b"), call("search", query="c")]
+    turns = play(tools("search", "search_and_wait"), tokenizer, *replies, "Done.")
+    assert [turn.feedback[:7] for turn in turns[:3]] == ["Found a", "Found b", "Found c"]
+    assert turns[-1].ending == "done"

@@ -27,6 +27,15 @@ async def search(query: str) -> str:
     return f"Found {query}<|im_end|>"
 
 
+def search_and_wait(query: str) -> str:
+    """Searches, as plain code calls an async library.
+
+    Args:
+        query: What for.
+    """
+    return asyncio.run(search(query))
+
+
 def undocumented(a):
     return a
 

@@ -5,7 +5,6 @@ sampler. It runs as `python -m rlx.environments.host LINK`.
 """
 
 import asyncio
-import inspect
 import os
 import random
 import signal
@@ -19,6 +18,7 @@ from typing import Any
 import numpy.random
 
 from rlx import plugins
+from rlx.environments.awaiting import event_loop, finished
 from rlx.environments.checks import CheckedStep, checked_opening, checked_outcome, checked_step
 from rlx.environments.config import EnvironmentConfig
 from rlx.environments.factory import load_factory
@@ -32,9 +32,7 @@ class HostedEnvironment:
     def __init__(self, make: Callable[[], Environment], cfg: EnvironmentConfig) -> None:
         self._make, self._cfg = make, cfg
         self._environment: Any = None
-        # One loop for all calls, since a connection that `reset` opens belongs to its loop.
-        self._loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self._loop)
+        asyncio.set_event_loop(event_loop())
 
     def reset(self, row: dict[str, Any], seed: int) -> Observation | ToolOffer:
         # Many games draw from the global generators.
@@ -43,14 +41,14 @@ class HostedEnvironment:
         if torch := sys.modules.get("torch"):
             torch.manual_seed(seed)
         self._environment = self._make()
-        return checked_opening(self._call(self._environment.reset, row, seed))
+        return checked_opening(finished(self._environment.reset(row, seed)))
 
     def step(self, text: str) -> CheckedStep:
-        return checked_step(self._call(self._environment.step, text), self._cfg.max_observation_characters)
+        return checked_step(finished(self._environment.step(text)), self._cfg.max_observation_characters)
 
     def close(self) -> Outcome | None:
         environment, self._environment = self._environment, None
-        return checked_outcome(self._call(environment.close)) if hasattr(environment, "close") else None
+        return checked_outcome(finished(environment.close())) if hasattr(environment, "close") else None
 
     def serve(self, link: Connection) -> None:
         """A request is a method's name and arguments. A reply is a result and an error, either None."""
@@ -62,10 +60,6 @@ class HostedEnvironment:
             except BaseException as error:
                 reply = None, self._describe(method, error)
             link.send(reply)
-
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
-        result = method(*arguments)
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
 
     def _describe(self, method: str, error: BaseException) -> str:
         if isinstance(error, RlxError):

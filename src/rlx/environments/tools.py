@@ -1,7 +1,5 @@
 """An episode in which the model may call functions. It ends with the first reply that calls none."""
 
-import asyncio
-import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +8,7 @@ from typing import Any, Self
 from pydantic import ValidationError, validate_call
 
 from rlx import plugins
+from rlx.environments.awaiting import finished
 from rlx.environments.calls import Call, MalformedCall, read_calls
 from rlx.environments.config import EnvironmentConfig
 from rlx.environments.python_tool import ProgramFailed, PythonTool
@@ -52,11 +51,6 @@ class Tool:
 
     def bound_to(self, owner: object) -> Self:
         return replace(self, function=self.function.__get__(owner))
-
-
-def finished(result: Any) -> Any:
-    """What a function returned, awaited if it is async. The loop is the host's."""
-    return asyncio.get_event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
 
 
 class ToolEnvironment:

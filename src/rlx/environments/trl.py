@@ -9,10 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from rlx.environments.awaiting import finished
 from rlx.environments.config import EnvironmentConfig
 from rlx.environments.python_tool import PythonTool
 from rlx.environments.step import Outcome, ToolOffer
-from rlx.environments.tools import Tool, ToolEnvironment, finished
+from rlx.environments.tools import Tool, ToolEnvironment
 from rlx.errors import RlxError
 
 # Attributes are stored with the run, so these are left out.
