@@ -125,3 +125,13 @@ def test_a_job_that_can_never_start_is_not_queued(slurm, tmp_path):
 )
 def test_the_memory_of_a_typed_gpu(asked, gib):
     assert hardware.requested_gpu(Resources(**asked)) == (gib and gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gib"),
+    [({}, 4), ({"partition": "big"}, 1024), ({"additional_parameters": {"partition": "big"}}, 1024)],
+)
+def test_memory_is_that_of_the_partition_however_it_is_named(monkeypatch, asked, gib):
+    listed = "small*|4096|(null)\nbig|1048576|(null)"
+    monkeypatch.setattr(hardware.slurm, "call", lambda command, *_: listed if command == "sinfo" else "")
+    assert hardware.partition_nodes(Resources(**asked)).host == gib * GIB

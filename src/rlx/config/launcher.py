@@ -64,6 +64,11 @@ class Resources:
         return {name.replace("_", "-"): value for name, value in self.additional_parameters.items()}
 
     @property
+    def partitions(self) -> list[str]:
+        """Empty for the site's default."""
+        return list(filter(None, str(self.options.get("partition") or self.partition or "").split(",")))
+
+    @property
     def cpus(self) -> int:
         """CPUs on each node."""
         return (self.cpus_per_gpu or 0) * self.gpus or (self.cpus_per_task or 1) * (self.tasks_per_node or 1)

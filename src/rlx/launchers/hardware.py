@@ -45,8 +45,8 @@ def partition_nodes(resources: Resources) -> Hardware:
     """The nodes of the partition that a job asks for."""
     listed = slurm.call("sinfo", "--noheader", "--exact", "--format=%P|%m|%G").splitlines()
     rows = [line.split("|") for line in listed if line.count("|") == 2]
-    asked = (resources.partition or "").split(",")
-    rows = [row for row in rows if (row[0].rstrip("*") in asked if resources.partition else "*" in row[0])]
+    asked = resources.partitions
+    rows = [row for row in rows if (row[0].rstrip("*") in asked if asked else "*" in row[0])]
     # A site that does not count memory leaves each node at 1 MB.
     megabytes = max((int(row[1].rstrip("+")) for row in rows), default=0)
     gpu = requested_gpu(resources)

@@ -86,9 +86,9 @@ class Policy:
         return sorted({row["Account"] for row in self.associations if row["User"]})
 
     def partitions_for(self, resources: Resources) -> list[Row]:
-        names = (resources.options.get("partition") or resources.partition or "").split(",")
+        names = resources.partitions
         found = self.partitions.items()
-        return [row for name, row in found if (name in names if any(names) else row["Default"] == "YES")]
+        return [row for name, row in found if (name in names if names else row["Default"] == "YES")]
 
     def account_of(self, resources: Resources) -> str:
         return str(resources.options.get("account") or resources.account or self.default_account).lower()
