@@ -253,3 +253,15 @@ def test_a_run_of_the_first_release_is_evaluated_and_forked(home, cli):
         cli("report", run.path, home / "from-format-1", "--baseline", "fork.epoch=null", "--json")
     )
     assert fork["difference"] is not None and "with its optimiser's state" in fork["notes"][-1]
+
+
+def test_generate_decodes_with_the_runs_own_copy_of_a_strategy(home):
+    (rule := home / "rule.py").write_text("def last(block):\n    return [len(block.entropy) - 1]\n")
+    own = ["model=sdar", "epochs=1", "eval.tasks=0", f"decoding.strategy={rule}:last"]
+    final = trained(
+        home, "own-rule", *own, "eval.variants.static=null", "eval.variants.dynamic=null"
+    ).run.final
+    expected = rlx.load_policy(final).generate([[1, 2, 3, 4]])
+    assert expected[0].step_map[:4] == [4, 3, 2, 1]
+    rule.unlink()
+    assert rlx.load_policy(final).generate([[1, 2, 3, 4]]) == expected

@@ -1,6 +1,7 @@
 """A model that generates completions and scores them."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -83,10 +84,13 @@ class Policy:
         `tokenizer` finds the texts of `decoding.stop`, and is by default the model's own.
         """
         require_ids(prompts)
+        # The run's own decoding comes with the run's own copy of its strategy.
+        pinned = nullcontext() if decoding else plugins.pinned(self.usage.sources)
         decoding = decoding or self.usage.decoding
         require(concurrency >= 1, "concurrency", concurrency, "at least 1")
-        sequences = _start(self.checkpoint, prompts, decoding, seeds, budgets, tokenizer)
-        self._complete(sequences, decoding, concurrency, interrupted)
+        with pinned:
+            sequences = _start(self.checkpoint, prompts, decoding, seeds, budgets, tokenizer)
+            self._complete(sequences, decoding, concurrency, interrupted)
         return [sequence.completion() for sequence in sequences]
 
     def _complete(
