@@ -2,6 +2,7 @@
 
 import json
 import struct
+import threading
 
 import pytest
 from fabricate import advance, new_launch, republish
@@ -132,3 +133,17 @@ def test_unusable_settings_are_refused(monkeypatch):
     monkeypatch.setattr("rlx.config.tracking.distributions", lambda name: [])
     with pytest.raises(RlxError, match="pip install tensorboard"):
         BOARD.check()
+
+
+def test_a_slow_view_is_no_failure_of_mlflows(tmp_path, monkeypatch):
+    launch = new_launch(tmp_path / "run", epochs=1)
+    tracker, release = Tracker(launch), threading.Event()
+    monkeypatch.setattr(tracker.mirror, "update", lambda: "its-id")
+    monkeypatch.setattr("rlx.tracking.tracker.update_views", lambda *_: release.wait())
+    try:
+        assert tracker.flush(patience=5) is None
+        assert json.loads((launch.run.path / "tracking.json").read_text())["run_id"] == "its-id"
+        # The next update cannot start.
+        assert tracker.flush(patience=0) == "the last update did not finish"
+    finally:
+        release.set()

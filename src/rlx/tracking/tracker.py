@@ -28,6 +28,8 @@ class Tracker:
         self.mirror = Mirror(launch, store_uri(launch.cfg.tracking.uri, launch.run.path.parent))
         self._thread: threading.Thread | None = None
         self._due = False
+        # Whether the latest update has yet to finish with MLflow. The other views follow that.
+        self._mirroring = False
         self._rested_at = 0.0
         self._problem: str | None = None
 
@@ -46,9 +48,10 @@ class Tracker:
         deadline = time.monotonic() + patience
         if self._thread:
             self._thread.join(patience)
-        if not (self._thread and self._thread.is_alive()):
+        is_stuck = self._thread is not None and self._thread.is_alive()
+        if not is_stuck:
             self._start().join(max(0, deadline - time.monotonic()))
-        if self._thread and self._thread.is_alive():
+        if is_stuck or self._mirroring:
             self._record(_UNFINISHED)
         return self._problem
 
@@ -58,7 +61,7 @@ class Tracker:
         return time.time() - file.stat().st_mtime if file.exists() else math.inf
 
     def _start(self) -> threading.Thread:
-        self._due = False
+        self._due, self._mirroring = False, True
         self._thread = threading.Thread(target=self._update, daemon=True)
         self._thread.start()
         return self._thread
@@ -70,6 +73,7 @@ class Tracker:
             # Whatever went wrong, the metrics are safe in the run directory, and `rlx status` shows this.
             self._record(hide(f"{type(error).__name__}: {error}").splitlines()[0][:300])
             self._due = True
+        self._mirroring = False
         update_views(self.mirror.launch, self.mirror.launch.cfg.tracking)
         self._rested_at = time.monotonic() + (20 * _REST_S if self._problem else _REST_S)
 
